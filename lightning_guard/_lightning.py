@@ -1,0 +1,199 @@
+"""Every private name of Lightning and torchmetrics that the package uses."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import pytorch_lightning
+from torch import Tensor
+
+from lightning_guard.patching import wrapped
+
+STEP_HOOKS = {
+    "train": "training_step",
+    "sanity_check": "validation_step",
+    "validate": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+if TYPE_CHECKING or importlib.util.find_spec("lightning") is None:
+    Callback = pytorch_lightning.Callback
+else:
+    import lightning.pytorch
+
+    class Callback(pytorch_lightning.Callback, lightning.pytorch.Callback):
+        """Each LightningCLI accepts only the callbacks of its own namespace."""
+
+
+def namespace(value: Any) -> Any:
+    """`pytorch_lightning` or `lightning.pytorch`, whichever a Trainer, module or datamodule comes from."""
+    unified = any(base.__module__.startswith("lightning.") for base in type(value).__mro__)
+    return importlib.import_module("lightning.pytorch" if unified else "pytorch_lightning")
+
+
+# Where the guard steps in
+
+
+def run_wrapped(trainer: Any, wrapper: Callable[..., Any]) -> Any:
+    """Around the loops of one fit, validate, test or predict call, in each process and however they end."""
+    return wrapped(trainer, "_run_stage", wrapper)
+
+
+def teardown_wrapped(trainer: Any, wrapper: Callable[..., Any]) -> Any:
+    return wrapped(trainer, "_teardown", wrapper)
+
+
+@contextmanager
+def steps_wrapped(trainer: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Around each step. A training step includes its backward pass and its update."""
+    loop = trainer.fit_loop.epoch_loop
+    owners = [(loop.automatic_optimization, "run"), (loop.manual_optimization, "run")]
+    owners += [(trainer.strategy, hook) for hook in ("validation_step", "test_step", "predict_step")]
+    with ExitStack() as stack:
+        for owner, name in owners:
+            stack.enter_context(wrapped(owner, name, wrapper))
+        yield
+
+
+def gradients_ready_wrapped(trainer: Any, wrapper: Callable[..., Any]) -> Any:
+    """Around the hooks and the clipping that come last before an update."""
+    return wrapped(trainer.precision_plugin, "_after_closure", wrapper)
+
+
+def epoch_end_wrapped(trainer: Any, wrapper: Callable[..., Any]) -> Any:
+    """Around the reset of logged values, which follows their reduction over ranks at the end of an epoch."""
+    return wrapped(trainer._logger_connector, "reset_results", wrapper)
+
+
+# Steps
+
+
+def step_arguments(stage: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What follows the batch in a step's arguments, from those of the call that `steps_wrapped` wraps."""
+    return tuple(args[-1].values())[1:] if stage == "train" else args[1:]
+
+
+def transferred(trainer: Any, batch: Any, dataloader: int) -> Any:
+    """A batch from the loader as a step receives it."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader)
+
+
+def transfer_owners(trainer: Any) -> list[Any]:
+    """The module and the datamodule, where they have transfer hooks of their own."""
+    overridden = namespace(trainer).utilities.model_helpers.is_overridden
+    owners = filter(None, (trainer.lightning_module, trainer.datamodule))
+    return [owner for owner in owners if any(overridden(hook, owner) for hook in _TRANSFER_HOOKS)]
+
+
+def position(trainer: Any) -> tuple[int, int]:
+    """The numbers of the dataloader and of the batch that the running loop is at."""
+    if trainer.training:
+        return 0, trainer.fit_loop.epoch_loop.batch_progress.current.processed
+    cursor = trainer._active_loop._data_fetcher.iterator._iterator
+    return cursor._iterator_idx, max(cursor._idx - 1, 0)
+
+
+def active_loaders(trainer: Any) -> list[Any]:
+    combined = getattr(trainer._active_loop, "_combined_loader", None)
+    return combined.flattened if combined is not None else []
+
+
+def accumulating(trainer: Any) -> bool:
+    """Whether more batches will add to the gradients of this one."""
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def count_step(trainer: Any) -> None:
+    """Advance the global step past an update that did not take place."""
+    loop = trainer.fit_loop.epoch_loop
+    automatic = trainer.lightning_module.automatic_optimization
+    progress = loop.automatic_optimization.optim_progress.optimizer.step if automatic else None
+    progress = progress or loop.manual_optimization.optim_step_progress
+    progress.total.completed += 1
+    progress.current.completed += 1
+
+
+def toggled_off(module: Any) -> dict[Tensor, bool]:
+    """The parameters that `toggle_optimizer` has frozen, and whether each required a gradient before."""
+    return dict(module._param_requires_grad_state)
+
+
+def is_sharded(trainer: Any) -> bool:
+    """Whether no process holds the whole model, so that no step can run without the other ranks."""
+    kinds = ("FSDP", "DeepSpeed", "ModelParallel", "XLA")
+    return any(kind in base.__name__ for base in type(trainer.strategy).__mro__ for kind in kinds)
+
+
+def stage_alone(trainer: Any, module: Any, stage: str, epoch: int, step: int, optimizers: list[Any]) -> None:
+    """Put a new Trainer in the state of a running one, without calling any hook of the module."""
+    states = namespace(trainer).trainer.states
+    trainer.strategy.connect(module)
+    module.trainer = trainer
+    trainer.state.fn = states.TrainerFn({"train": "fit", "sanity_check": "fit"}.get(stage, stage))
+    trainer.state.stage = states.RunningStage(stage)
+    trainer.strategy.optimizers = optimizers
+    trainer.strategy.model_to_device()
+    trainer.precision_plugin.convert_module(module)
+    trainer._data_connector.attach_datamodule(module, trainer.datamodule)
+    loop = trainer.fit_loop.epoch_loop
+    trainer.fit_loop.epoch_progress.current.processed = epoch
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    loop.manual_optimization.optim_step_progress.total.completed = step
+
+
+def lightning_optimizers(trainer: Any) -> list[Any]:
+    return list(trainer.strategy._lightning_optimizers)
+
+
+def step_counter_hooks(optimizer: Any) -> list[tuple[Any, str]]:
+    """The attributes by which an optimizer advances the global step under manual optimization."""
+    return [(optimizer, "_on_before_step"), (optimizer, "_on_after_step")]
+
+
+# Logged values and metrics
+
+
+def logs_now(trainer: Any) -> bool:
+    """Whether the training step that is about to run is one that Lightning logs."""
+    return bool(trainer._logger_connector.should_update_logs)
+
+
+def log_step(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def _results(trainer: Any) -> dict[str, Any]:
+    results = getattr(trainer._active_loop, "_results", None)
+    return {} if results is None else results
+
+
+def logged_losses(trainer: Any) -> list[Tensor]:
+    """What the last step logged under a name with "loss" in it."""
+    latest = (result._forward_cache for result in _results(trainer).values() if "loss" in result.meta.name.lower())
+    return [value for value in latest if isinstance(value, Tensor)]
+
+
+def logged_state(trainer: Any) -> Callable[[], None]:
+    """A function that takes back everything logged from now on. Lightning never changes these values in place."""
+    results = _results(trainer)
+    before = {key: (result, dict(vars(result))) for key, result in results.items()}
+
+    def restore() -> None:
+        results.clear()
+        for key, (result, state) in before.items():
+            vars(result).update(state)
+            results[key] = result
+
+    return restore
+
+
+def metric_slots(metric: Any) -> list[tuple[dict[str, Any], str]]:
+    return [(vars(metric), name) for name in (*metric._defaults, "_update_count", "_computed", "_forward_cache")]

@@ -1,0 +1,116 @@
+"""From a symptom to its cause."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_guard import _lightning, batches
+from lightning_guard.contract import Contract
+from lightning_guard.finding import Fault, lines
+from lightning_guard.inspector.blame import blame, comes_from
+from lightning_guard.inspector.rerun import Rerun
+from lightning_guard.inspector.tracer import Tracer, finite
+from lightning_guard.record import Record
+from lightning_guard.rules import RULES
+from lightning_guard.samples.naming import Naming
+from lightning_guard.samples.probe import Failure, load, probed
+from lightning_guard.samples.tracking import Loader
+from lightning_guard.sites import Site
+from lightning_guard.state import Dice
+
+
+def explained(rerun: Rerun, symptom: Fault, window: Sequence[Record], control: Record | None, naming: Naming) -> Fault | None:
+    """The cause of a symptom and its samples, if running the window's batches again brings it back."""
+    for record in window if symptom.rule.startswith("nonfinite") else window[-1:]:
+        fault = rerun.attempt(record, symptom)
+        # An exception that the original did not have comes from state that could not be put back.
+        if fault is not None and (rerun.error is None or not symptom.survivable):
+            return with_samples(rerun, fault, symptom, record, control, naming)
+    return None
+
+
+def with_samples(rerun: Rerun, fault: Fault, symptom: Fault | None, record: Record, control: Record | None, naming: Naming) -> Fault:
+    """Add the samples to the fault of the last attempt."""
+    if fault.in_code:
+        return fault
+    origin, key, kind = rerun.origin, fault.key, type(rerun.error)
+    stored = origin is not None and (origin.in_batch or (origin.parent is not None and origin.parent.in_batch))
+    direct = stored or (origin is None and comes_from(fault.values, rerun.batch))
+
+    def shows(other: Record) -> bool:
+        again = rerun.attempt(other, symptom, trace=origin is not None)
+        return again is not None and again.key == key and type(rerun.error) is kind
+
+    source = blame(fault, record, shows, control, direct, naming)
+    if stored and source and fault.samples and source.loader.indexable and not (origin and origin.in_backward):
+        (birth,) = probed(source.loader, fault.samples[:1], _birth)
+        if isinstance(birth, Fault) and birth.site and birth.site.frames:
+            fault.problem = lines(fault.problem, birth.problem)
+            fault.site, fault.advice = birth.site, birth.advice
+    return fault
+
+
+def _birth(loader: Loader, index: Any) -> Fault | Failure | None:
+    """Load a sample under the tracer, to see whether the dataset's own code makes its NaN."""
+    made: list[Fault] = []
+
+    def numpy_made(what: str, _: int) -> None:
+        made.append(Fault("", f"While the sample was loaded, NumPy met: {what}.", "Add an epsilon or clamp, or filter the sample out.", site=Site.here()))
+
+    with Tracer() as tracer, np.errstate(divide="call", invalid="call", over="call", call=numpy_made):
+        sample = load(loader, index)
+        batch = loader.collate([sample] if loader.batched else sample)
+    for _, tensor in batches.tensors(batch):
+        if tensor.is_floating_point() and not finite(tensor):
+            origin = tracer.origin(tensor)
+            if not origin.stored and not origin.deliberate:
+                fault = origin.fault(Fault("", ""))
+                return dataclasses.replace(fault, problem=f"While the sample was loaded, {fault.problem}", values=None, bad=None)
+    return made[0] if made else None
+
+
+def first_breach(contract: Contract, batch: Any, record: Record) -> Fault | None:
+    for check in contract.checks(batch, record.stage, record.dataloader):
+        if isinstance(check, Fault):
+            return check
+        if not check.passes():
+            return check.fault(RULES["contract"], check.bad())
+    return None
+
+
+def with_contract_samples(trainer: Any, contract: Contract, fault: Fault, record: Record, control: Record | None, naming: Naming) -> None:
+    """Add the samples to a broken contract. That takes the transfer hooks, but not the step."""
+    dice = Dice(trainer.strategy.root_device)
+    subject = fault.problem.split(" is ")[0].split(" must ")[0]
+
+    def shows(other: Record) -> bool:
+        if record.before_transfer is not None:
+            dice.restore(record.before_transfer)
+        again = first_breach(contract, _lightning.transferred(trainer, batches.cloned(other.batch), record.dataloader), record)
+        return again is not None and (again.problem.startswith(subject) or any(map(str.isdecimal, subject.strip("'").split("."))))
+
+    with dice.forked():
+        blame(fault, record, shows, control, fault.bad is not None and len(record.sources) < 2, naming, resize=False)
+
+
+def update_origin(optimizer: Any, restore: Callable[[], None], symptom: Fault) -> Fault:
+    """Repeat an optimizer's first update under the tracer, to see which of its operations spoils the weights."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    try:
+        with Tracer() as tracer, torch.no_grad():
+            optimizer.step()
+        spoiled = next((parameter for parameter in parameters if not finite(parameter)), None)
+        if spoiled is None:
+            return symptom
+        fault = tracer.origin(spoiled).fault(symptom)
+    finally:
+        restore()
+        optimizer.state.clear()
+    fault.site = fault.site if fault.site and fault.site.frames else symptom.site
+    fault.advice, fault.in_code = symptom.advice, True
+    return fault

@@ -1,0 +1,97 @@
+"""Loads samples again, one at a time, where the loader would: a dataset may open files that a worker must not inherit."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_guard.samples.tracking import Loader
+from lightning_guard.sites import Site, error_stack
+from lightning_guard.state import Dice
+from lightning_guard.wording import summary
+
+_PATIENCE = 60  # Seconds for one sample.
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception, in a form that can leave a worker."""
+
+    text: str
+    site: Site | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        return cls(summary(error), Site.of(error_stack(error)))
+
+
+def load(loader: Loader, index: Any) -> Any:
+    """One sample as the collate function gets it."""
+    several = getattr(loader.dataset, "__getitems__", None) if loader.batched else None
+    return several([index])[0] if several else loader.dataset[index]
+
+
+def attempt(job: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return job(*arguments)
+    except Exception as error:
+        return Failure.of(error)
+
+
+def collated(loader: Loader, samples: Sequence[Any]) -> Any:
+    """A batch of these samples, or a `Failure`. The samples and the random state stay as they are."""
+    copies = [copy.deepcopy(sample) for sample in samples]
+    with Dice(torch.device("cpu")).forked():
+        return attempt(loader.collate, copies if loader.batched else copies[0])
+
+
+class Jobs(Dataset[Any]):
+    """Item `index` is what `job(loader, index)` gives, or its `Failure`."""
+
+    def __init__(self, loader: Loader, job: Callable[[Loader, Any], Any]) -> None:
+        self.loader, self.job = loader, job
+
+    def __getitem__(self, index: Any) -> Any:
+        return attempt(self.job, self.loader, index)
+
+    def start_worker(self, number: int) -> None:
+        if (worker := torch.utils.data.get_worker_info()) is not None:
+            object.__setattr__(worker, "dataset", self.loader.dataset)  # The user's code expects its own.
+        if self.loader.worker_init is not None:
+            self.loader.worker_init(number)
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+def probed(loader: Loader, indices: Sequence[Any], job: Callable[[Loader, Any], Any] = load) -> list[Any]:
+    """The result of `job` for each index, or a `Failure`. The list ends with the sample that kills the worker, if one does."""
+    jobs, results = Jobs(loader, job), []
+    workers: dict[str, Any] = {}
+    if loader.start_method:
+        workers = {"num_workers": 1, "prefetch_factor": 1, "timeout": _PATIENCE, "multiprocessing_context": loader.start_method}
+    options = {"batch_size": None, "collate_fn": unchanged, "worker_init_fn": jobs.start_worker, "generator": torch.Generator()}
+    with Dice(torch.device("cpu")).forked(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            for result in DataLoader(jobs, sampler=list(indices), **options, **workers):  # type: ignore[arg-type]
+                results.append(result)
+        except RuntimeError as error:
+            results.append(Failure(summary(error)))
+    return results
+
+
+def others(loader: Loader, indices: Sequence[Any], count: int) -> list[int]:
+    """Indices from all over the dataset that are not among these."""
+    if not loader.indexable or not hasattr(loader.dataset, "__len__"):
+        return []
+    total = len(loader.dataset)
+    spread = range(0, total, max(total // (count + len(indices)), 1))
+    return [index for index in spread if index not in indices][:count]

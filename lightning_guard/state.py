@@ -1,0 +1,156 @@
+"""What a step changes besides the weights, and how it is put back."""
+
+from __future__ import annotations
+
+import ctypes
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_guard import _lightning, _torch
+
+RandomState = dict[str, Any]
+
+_TWISTER_BYTES = 625 * 4  # 624 words and a position.
+_SMALL_BUFFER = 2**16  # Elements. Larger ones are mostly constant masks and tables.
+_MOST_BUFFER_BYTES = 256 * 2**20
+
+
+class Dice:
+    """Reads and sets the random state of Python, NumPy, torch and one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._backend = None if device.type == "cpu" else getattr(torch, device.type, None)
+        self._twister = b""
+        self._numpy: Any = None
+
+    def state(self) -> RandomState:
+        state = {"python": random.getstate(), "numpy": self._numpy_state(), "torch": torch.get_rng_state()}
+        if self._backend is not None:
+            state[self._device.type] = self._backend.get_rng_state(self._device)
+        return state
+
+    def _numpy_state(self) -> Any:
+        # Asking NumPy takes longer than all else that the guard does in a small step, and few steps draw from it.
+        generator = np.random.get_bit_generator()
+        is_twister = isinstance(generator, np.random.MT19937)
+        twister = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) if is_twister else b""
+        if not twister or twister != self._twister or self._numpy["has_gauss"]:
+            self._twister, self._numpy = twister, np.random.get_state(legacy=False)
+        return self._numpy
+
+    def restore(self, state: RandomState) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if self._backend is not None and self._device.type in state:
+            self._backend.set_rng_state(state[self._device.type], self._device)
+
+    @contextmanager
+    def forked(self) -> Iterator[None]:
+        before = self.state()
+        try:
+            yield
+        finally:
+            self.restore(before)
+
+
+class Journal:
+    """Takes a module's buffers back to the last `mark`, and with `results` also its metrics and logged values."""
+
+    def __init__(self, trainer: Any, results: bool) -> None:
+        self._trainer, self._results = trainer, results
+        module = trainer.lightning_module
+        self._slots = _torch.buffer_slots(module)
+        if results:
+            metrics = (child for child in module.modules() if isinstance(child, Metric))
+            self._slots += [slot for metric in metrics for slot in _lightning.metric_slots(metric)]
+        self._values: list[Any] = []
+        self._lengths: list[tuple[list[Any], int]] = []
+        self._kept: list[Tensor] = []
+        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
+        self._versions: dict[int, int] = {}
+        self._unlog: Callable[[], None] = lambda: None
+
+    def mark(self) -> None:
+        if self._results:
+            self._unlog = _lightning.logged_state(self._trainer)
+        if not self._slots:
+            return
+        self._values = [holder.get(name) for holder, name in self._slots]
+        kept = [value for value in self._values if type(value) is Tensor and (value.numel() <= _SMALL_BUFFER or self._changes(value))]
+        if self._results:
+            self._lengths = [(value, len(value)) for value in self._values if type(value) is list]
+        if len(kept) != len(self._kept) or not all(map(is_, kept, self._kept)):
+            self._plan(kept)
+        try:
+            for copies, sources in self._groups:
+                _torch.copy_all(copies, sources)
+        except RuntimeError:  # One was resized in place.
+            self._plan(kept)
+
+    def _changes(self, tensor: Tensor) -> bool:
+        version = _torch.version(tensor)
+        if len(self._versions) > 4 * len(self._slots):
+            self._versions.clear()
+        return self._versions.setdefault(id(tensor), version) != version
+
+    def _plan(self, kept: list[Tensor]) -> None:
+        # One kernel copies a whole group on a GPU, if its members are alike.
+        groups: dict[Any, list[Tensor]] = {}
+        room = _MOST_BUFFER_BYTES
+        for tensor in kept:
+            dense = tensor.layout is torch.strided and not tensor.is_nested and 0 not in tensor.stride()
+            if dense and tensor.nbytes <= room:
+                room -= tensor.nbytes
+                groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+        self._kept = kept
+        self._groups = [([t.detach().clone() for t in group], [t.detach() if t.requires_grad else t for t in group]) for group in groups.values()]
+
+    def roll_back(self) -> None:
+        self._unlog()
+        for (holder, name), value in zip(self._slots, self._values, strict=False):
+            holder[name] = value
+        for values, length in self._lengths:
+            del values[length:]
+        for copy, source in self._pairs():
+            # Through `data`, so that a graph which saved the buffer stays usable.
+            with torch.inference_mode(source.is_inference()):
+                if source.shape == copy.shape:
+                    source.data.copy_(copy)
+                else:
+                    source.data = copy.clone()
+
+    def spoiled(self) -> list[Tensor]:
+        """The buffers that were finite at the mark and are no longer."""
+        before = {id(source): copy for copy, source in self._pairs()}
+        pairs = ((before.get(id(old)), holder.get(name)) for (holder, name), old in zip(self._slots, self._values, strict=False))
+        return [new for old, new in pairs if old is not None and isinstance(new, Tensor) and old.isfinite().all() and not new.isfinite().all()]
+
+    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return (pair for copies, sources in self._groups for pair in zip(copies, sources, strict=True))
+
+
+def attribute_state(module: nn.Module) -> Callable[[], None]:
+    """A function that puts back the attributes of a module and its children, and the contents of their containers."""
+    holders: list[Any] = [vars(child) for child in module.modules()]
+    holders += [value for holder in holders for value in holder.values() if isinstance(value, (list, dict, set, deque))]
+    holders += [value for holder in holders if isinstance(holder, dict) for value in holder.values() if type(value) is list]
+    before = [(holder, dict(holder) if isinstance(holder, dict) else list(holder)) for holder in holders]
+
+    def restore() -> None:
+        for holder, contents in before:
+            if holder or contents:
+                holder.clear()
+                (holder.extend if isinstance(holder, (list, deque)) else holder.update)(contents)
+
+    return restore
