@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset
 
-from lightning_guard.patching import wrapped
+from lightning_guard.patching import replaced, wrapped
 
 STEP_HOOKS = {
     "train": "training_step",
@@ -79,6 +82,14 @@ def step_arguments(stage: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(args[-1].values())[1:] if stage == "train" else args[1:]
 
 
+def step_batch(stage: str, args: tuple[Any, ...]) -> Any:
+    return args[-1]["batch"] if stage == "train" else args[0]
+
+
+def with_batch(stage: str, args: tuple[Any, ...], batch: Any) -> tuple[Any, ...]:
+    return (*args[:-1], args[-1] | {"batch": batch}) if stage == "train" else (batch, *args[1:])
+
+
 def transferred(trainer: Any, batch: Any, dataloader: int) -> Any:
     """A batch from the loader as a step receives it."""
     batch = trainer.precision_plugin.convert_input(batch)
@@ -99,6 +110,16 @@ def position(trainer: Any) -> tuple[int, int]:
         return 0, trainer.fit_loop.epoch_loop.batch_progress.current.processed
     cursor = trainer._active_loop._data_fetcher.iterator._iterator
     return cursor._iterator_idx, max(cursor._idx - 1, 0)
+
+
+def batches_begun(trainer: Any) -> int:
+    """In this training epoch."""
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
+
+
+def has_length(trainer: Any) -> bool:
+    """Whether the number of training batches is more than a limit or a stream's own estimate."""
+    return not any(isinstance(getattr(loader, "dataset", None), IterableDataset) for loader in active_loaders(trainer))
 
 
 def active_loaders(trainer: Any) -> list[Any]:
@@ -126,10 +147,53 @@ def toggled_off(module: Any) -> dict[Tensor, bool]:
     return dict(module._param_requires_grad_state)
 
 
+def untoggle(module: Any) -> None:
+    for parameter, flag in toggled_off(module).items():
+        parameter.requires_grad = flag
+    module._param_requires_grad_state = {}
+
+
+def _strategy_is(trainer: Any, *kinds: str) -> bool:
+    return any(kind in base.__name__ for base in type(trainer.strategy).__mro__ for kind in kinds)
+
+
 def is_sharded(trainer: Any) -> bool:
     """Whether no process holds the whole model, so that no step can run without the other ranks."""
-    kinds = ("FSDP", "DeepSpeed", "ModelParallel", "XLA")
-    return any(kind in base.__name__ for base in type(trainer.strategy).__mro__ for kind in kinds)
+    return _strategy_is(trainer, "FSDP", "DeepSpeed", "ModelParallel", "XLA")
+
+
+def hides_gradients(trainer: Any) -> bool:
+    return _strategy_is(trainer, "DeepSpeed", "XLA")
+
+
+def is_ddp(trainer: Any) -> bool:
+    """Outside `fit` the model is not wrapped, and compiled code is not split."""
+    return isinstance(trainer.strategy.model, DistributedDataParallel)
+
+
+def latest_checkpoint(trainer: Any) -> dict[str, Any] | None:
+    """The newest local checkpoint of this run, or the one that it resumed from."""
+    saved = [
+        (c._last_global_step_saved, c._last_checkpoint_saved)
+        for c in trainer.checkpoint_callbacks
+        if hasattr(c, "_last_checkpoint_saved")
+    ]
+    found = [(step, str(path)) for step, path in (*saved, (None, trainer.ckpt_path)) if path and os.path.isfile(path)]
+    if not found:
+        return None
+    step, path = max(found, key=lambda entry: entry[0] or -1)
+    return {"source": "checkpoint", "step": step, "path": os.path.abspath(path)}
+
+
+def bare_trainer(module: Any, device: Any, precision: Any, **options: Any) -> Any:
+    """A Trainer of one process that writes and prints nothing."""
+    package = namespace(module)
+    plugins = [package.plugins.environments.LightningEnvironment()]
+    devices = 1 if device.index is None else [device.index]
+    off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return package.Trainer(
+        accelerator=device.type, devices=devices, precision=precision, plugins=plugins, max_epochs=1, **off, **options
+    )
 
 
 def stage_alone(trainer: Any, module: Any, stage: str, epoch: int, step: int, optimizers: list[Any]) -> None:
@@ -193,6 +257,21 @@ def logged_state(trainer: Any) -> Callable[[], None]:
             results[key] = result
 
     return restore
+
+
+def synced_keys_observed(trainer: Any, on_key: Callable[[str, str], None]) -> Any:
+    """A context that calls `on_key(name, hook and name)` when a value is first logged with `sync_dist`."""
+    kind = importlib.import_module(
+        f"{namespace(trainer).__name__}.trainer.connectors.logger_connector.result"
+    )._ResultMetric
+    original = kind.__init__
+
+    def made(self: Any, metadata: Any, is_tensor: bool) -> None:
+        original(self, metadata, is_tensor)
+        if is_tensor and metadata.sync.should and not metadata.sync.rank_zero_only:
+            on_key(metadata.name, f"{metadata.fx}.{metadata.name}")
+
+    return replaced(kind, "__init__", made)
 
 
 def metric_slots(metric: Any) -> list[tuple[dict[str, Any], str]]:

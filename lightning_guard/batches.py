@@ -57,3 +57,15 @@ def shapes(value: Any) -> str:
     """The arrays of a batch or sample, as `image: float32[2, 3], label: int64[2]`."""
     arrays = [(path, leaf) for path, leaf in fields(value) if isinstance(leaf, ARRAYS)]
     return listed([f"{path}: {described(leaf)}".removeprefix(": ") for path, leaf in arrays], 5)
+
+
+def nbytes(value: Any) -> int:
+    """The size of a batch's tensors. It is asked on every step, so the usual containers come first."""
+    kind = type(value)
+    if kind is Tensor:
+        return value.numel() * value.itemsize  # type: ignore[no-any-return]
+    if kind is list or kind is tuple or kind is dict:
+        if kind is not dict and value and isinstance(value[0], (str, int, float)):
+            return 0
+        return sum(map(nbytes, value.values() if kind is dict else value))
+    return sum(tensor.numel() * tensor.itemsize for _, tensor in tensors(value))

@@ -17,7 +17,12 @@ from lightning_guard.shapes import Shape, Sizes
 from lightning_guard.wording import described, number, unknown
 
 _OPTIONS = ("shape", "dtype", "range", "allow", "finite", "min_size", "optional", "stage", "dataloader")
-_STAGES = {"fit": ("train", "sanity_check", "validate"), "train": ("train",), "test": ("test",), "predict": ("predict",)}
+_STAGES = {
+    "fit": ("train", "sanity_check", "validate"),
+    "train": ("train",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
 _STAGES |= dict.fromkeys(("val", "validate", "validation"), ("sanity_check", "validate"))
 _DTYPES = {name: frozenset([value]) for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _ALL_DTYPES = frozenset().union(*_DTYPES.values())
@@ -81,12 +86,17 @@ class Term:
                 nested = f" A nested field is written '{path}.{option}'." if isinstance(value, Mapping) else ""
                 raise ValueError(unknown("option", option, _OPTIONS) + nested)
         get = options.get
-        shape = None if get("shape") is None else Shape(" ".join("_" if a is None else str(a) for a in _each(get("shape"))))
+        shape = (
+            None if get("shape") is None else Shape(" ".join("_" if a is None else str(a) for a in _each(get("shape"))))
+        )
         bounds = None
         if get("range") is not None:
             if len(ends := _each(get("range"))) != 2:
                 raise ValueError(f"range is [low, high], not {get('range')!r}.")
-            bounds = (-math.inf if ends[0] is None else _number(ends[0], "range"), math.inf if ends[1] is None else _number(ends[1], "range"))
+            bounds = (
+                -math.inf if ends[0] is None else _number(ends[0], "range"),
+                math.inf if ends[1] is None else _number(ends[1], "range"),
+            )
             if not bounds[0] <= bounds[1]:
                 raise ValueError(f"range is [low, high], and {get('range')!r} holds no value.")
         finite = _flag(get("finite"), "finite")
@@ -112,7 +122,19 @@ class Term:
             dataloaders=frozenset(_number(index, "dataloader") for index in _each(get("dataloader"))),
         )
 
-    def checks(self, name: str, values: Tensor, sizes: Sizes) -> Iterator[Check | Fault]:
+    def checks(self, name: str, value: Any, sizes: Sizes) -> Iterator[Check | Fault]:
+        if isinstance(value, Fault) or value is None:
+            if not self.optional:
+                yield value or _broken(f"{name} is None.")
+        elif self.shape or self.dtypes or self.bounds or self.finite:
+            try:
+                values = value if isinstance(value, Tensor) else torch.as_tensor(value)
+            except (TypeError, ValueError, RuntimeError):
+                yield _broken(f"{name} is a {type(value).__name__}, not a tensor.", in_code=True)
+            else:
+                yield from self._tensor_checks(name, values, sizes)
+
+    def _tensor_checks(self, name: str, values: Tensor, sizes: Sizes) -> Iterator[Check | Fault]:
         if self.dtypes and values.dtype not in self.dtypes:
             yield _broken(f"{name} is {described(values)}, and must be {self.dtype_text}.")
         if self.shape is not None:
@@ -121,7 +143,9 @@ class Term:
                 return
             for axis, least in self.min_size.items():
                 if axis in sizes and sizes[axis][0] < least:
-                    yield _broken(f"{name} is {described(values)}: axis {axis!r} is {sizes[axis][0]}, and must be at least {least}.")
+                    yield _broken(
+                        f"{name} is {described(values)}: axis {axis!r} is {sizes[axis][0]}, and must be at least {least}."
+                    )
         if self.bounds is None and not (self.finite and values.is_floating_point()):
             return
         low, high = self.bounds or (-math.inf, math.inf)
@@ -139,7 +163,12 @@ class Term:
 
 
 def _broken(problem: str, in_code: bool = False) -> Fault:
-    return Fault("contract", problem[0].upper() + problem[1:], "Mend the data, or the contract if it is too strict.", in_code=in_code)
+    return Fault(
+        "contract",
+        problem[0].upper() + problem[1:],
+        "Mend the data, or the contract if it is too strict.",
+        in_code=in_code,
+    )
 
 
 class Contract:
@@ -147,11 +176,15 @@ class Contract:
 
     def __init__(self, declared: Mapping[Any, Any]) -> None:
         if not isinstance(declared, Mapping):
-            raise ValueError(f"batch maps each field to its options, as in {{label: {{range: [0, 9]}}}}, not {declared!r}.")
+            raise ValueError(
+                f"batch maps each field to its options, as in {{label: {{range: [0, 9]}}}}, not {declared!r}."
+            )
         self.terms: list[Term] = []
         for path, options in declared.items():
             if path in _OPTIONS and not isinstance(next(iter(_each(options)), None), Mapping):
-                raise ValueError(f"batch: {path!r} is an option and needs a field. For a batch that is one tensor, the field is '.'.")
+                raise ValueError(
+                    f"batch: {path!r} is an option and needs a field. For a batch that is one tensor, the field is '.'."
+                )
             try:
                 self.terms += [Term.parse(str(path), each) for each in _each(options) or [{}]]
             except ValueError as error:
@@ -160,7 +193,9 @@ class Contract:
         named: set[str] = set()
         for axis in axes:
             for name in sorted(axis.needs - named):
-                raise ValueError(f"batch: in {axis.text!r}: {unknown('axis', name, sorted(named))} It must be named earlier.")
+                raise ValueError(
+                    f"batch: in {axis.text!r}: {unknown('axis', name, sorted(named))} It must be named earlier."
+                )
             named |= {axis.name} if axis.name and not axis.variadic else set()
 
     def checks(self, batch: Any, stage: str, dataloader: int = 0) -> Iterator[Check | Fault]:
@@ -171,18 +206,11 @@ class Contract:
             if (term.stages and stage not in term.stages) or (term.dataloaders and dataloader not in term.dataloaders):
                 continue
             for path, item, value in _resolved(batch, term.path):
-                if isinstance(value, Fault) or value is None:
-                    if not term.optional:
-                        yield value or _broken(f"{field_name('.'.join(path))} is None.")
-                    continue
-                name = field_name(".".join(path))
-                if term.shape or term.dtypes or term.bounds or term.finite:
-                    try:
-                        values = value if isinstance(value, Tensor) else torch.as_tensor(value)
-                    except (TypeError, ValueError, RuntimeError):
-                        yield _broken(f"{name} is a {type(value).__name__}, not a tensor.", in_code=True)
-                    else:
-                        yield from term.checks(name, values, items.setdefault(item, dict(sizes)) if item else sizes)
+                for check in term.checks(
+                    field_name(".".join(path)), value, items.setdefault(item, dict(sizes)) if item else sizes
+                ):
+                    check.topic = ".".join(term.path)
+                    yield check
 
 
 def _resolved(
@@ -206,6 +234,10 @@ def _resolved(
         child = getattr(value, key, _MISSING)  # A property.
     if child is _MISSING:
         holder = f"{field_name('.'.join(path))}, a {type(value).__name__},"
-        yield path, item, _broken(f"{holder} lacks a field of the contract. {unknown('field', key, held)}", in_code=True)
+        yield (
+            path,
+            item,
+            _broken(f"{holder} lacks a field of the contract. {unknown('field', key, held)}", in_code=True),
+        )
     else:
         yield from _resolved(child, rest[1:], (*path, key), item)

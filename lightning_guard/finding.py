@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import os
 import textwrap
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_guard.sites import Site
@@ -77,6 +81,7 @@ class Fault:
     reproduced: bool = False
     samples: tuple[int, ...] = ()
     data: str = ""
+    topic: str = ""  # Tells apart faults of one rule that have no line.
 
     @property
     def key(self) -> tuple[str, str | None]:
@@ -113,6 +118,16 @@ class PeerError(GuardError, SystemExit):
         self.code = 1
 
 
+def quiet(finding: Finding, own: Exception | None) -> BaseException:
+    """What a rank raises for another's finding: of the type of its own exception, if it has one that allows it."""
+    if own is not None:
+        with suppress(TypeError):
+            error = type(type(own).__name__, (type(own), SystemExit), {})(*own.args)
+            error.finding, error.code = finding, 1
+            return error  # type: ignore[no-any-return]
+    return PeerError(finding)
+
+
 class GuardWarning(UserWarning):
     """The category of every warning of the guard."""
 
@@ -120,3 +135,14 @@ class GuardWarning(UserWarning):
 def lines(*parts: str) -> str:
     """The parts that are not empty, one to a line."""
     return "\n".join(filter(None, parts))
+
+
+def append_finding(file: Path, finding: Finding) -> None:
+    """Add a line of JSON to a file that only its owner can read."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with open(file, "a", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
+        stream.write(json.dumps(finding.as_dict()) + "\n")
+
+
+def read_findings(file: Path) -> list[Finding]:
+    return [Finding.from_dict(json.loads(line)) for line in file.read_text(encoding="utf-8").splitlines()]

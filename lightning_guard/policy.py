@@ -61,6 +61,7 @@ class Policy:
     def __init__(self, actions: Mapping[str, Mapping[str, str]], exemptions: Sequence[Exemption] = ()) -> None:
         off = {exemption.rule for exemption in exemptions if not exemption.file}
         self.rules: dict[str, Rule] = {n: rule for n, rule in RULES.items() if rule.part in actions and n not in off}
+        self.parts = frozenset(actions)
         self._actions, self._places = actions, [exemption for exemption in exemptions if exemption.file]
         self.skips = any(SKIP in chosen.values() for chosen in actions.values())
 
@@ -77,4 +78,6 @@ class Policy:
         for name in names:
             if chosen := self._actions[RULES[name].part].get(name):
                 return chosen
-        return self._actions[RULES[fault.rule].part].get("default", RAISE) if fault.severity == ERROR else WARN
+        default = self._actions[RULES[fault.rule].part].get("default", RAISE)
+        # A NaN loss stops nothing, but whoever skips bad steps wants it out of the logs too.
+        return default if fault.severity == ERROR or (default == SKIP and "nonfinite-loss" in names) else WARN

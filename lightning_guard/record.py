@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_guard import batches, devices
 from lightning_guard.samples.tracking import Source, sources_of
 from lightning_guard.state import RandomState
+from lightning_guard.wording import size
 
 _COST_SHARE = 0.002  # Of the run's time, for snapshots.
 _LEAST_INTERVAL = 5.0
@@ -29,6 +30,7 @@ class Record:
     sources: list[Source] = field(default_factory=list)
     dataloader: int = 0
     number: int = 0
+    step: int = 0
     arguments: tuple[Any, ...] = ()
     before_transfer: RandomState | None = None
     before_step: RandomState | None = None
@@ -43,7 +45,13 @@ class Recorder:
     def record(self, batch: Any, stage: str, dataloader: int, number: int) -> Record:
         changes = self._changes.get((stage, dataloader), "values")
         try:
-            kept = batches.cloned(batch) if changes == "values" else batches.mapped(batch, lambda t: t) if changes else batch
+            kept = (
+                batches.cloned(batch)
+                if changes == "values"
+                else batches.mapped(batch, lambda t: t)
+                if changes
+                else batch
+            )
         except (TypeError, RuntimeError, copy.Error):  # It holds something that cannot be copied.
             kept, self._changes[stage, dataloader] = batch, ""
         return Record(kept, stage, sources_of(batch), dataloader, number)
@@ -57,7 +65,9 @@ class Recorder:
         shared = [(before[path], after[path]) for path in before.keys() & after.keys()]
         moved = before.keys() != after.keys() or any(old.device != new.device for old, new in shared)
         # What was taken out of the batch may have been changed as well.
-        changed = before.keys() - after.keys() or any(old.device == new.device and _differ(old, new) for old, new in shared)
+        changed = before.keys() - after.keys() or any(
+            old.device == new.device and _differ(old, new) for old, new in shared
+        )
         self._changes[record.stage, record.dataloader] = "values" if changed else "layout" if moved else ""
 
 
@@ -69,9 +79,32 @@ def _differ(old: Tensor, new: Tensor) -> bool:
     return not torch.equal(old, new) and not torch.allclose(old, new, 0, 0, equal_nan=True)
 
 
+class Largest:
+    """The largest batch that has passed."""
+
+    def __init__(self) -> None:
+        self._bytes, self._shapes = -1, ""
+
+    def note(self, batch: Any) -> None:
+        if (count := batches.nbytes(batch)) > self._bytes:
+            self._bytes, self._shapes = count, batches.shapes(batch)
+
+    def compared_with(self, batch: Any) -> str:
+        passed = (
+            f"The largest that passed: {size(self._bytes)}, {self._shapes}."
+            if self._bytes >= 0
+            else "No batch has passed yet."
+        )
+        return f"This batch: {size(batches.nbytes(batch))}, {batches.shapes(batch)}.\n{passed}"
+
+
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Parameters, buffers and plain tensor attributes."""
-    plain = ((f"{prefix}.{name}".lstrip("."), value) for prefix, child in module.named_modules() for name, value in vars(child).items())
+    plain = (
+        (f"{prefix}.{name}".lstrip("."), value)
+        for prefix, child in module.named_modules()
+        for name, value in vars(child).items()
+    )
     for name, value in (*module.named_parameters(), *module.named_buffers(), *plain):
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
             yield name, value
@@ -88,18 +121,38 @@ class Snapshots:
         self._module, self._device = module, device
         self._most = most_bytes if devices.asynchronous(device) else min(most_bytes, _MOST_ON_CPU)
         self.tensors: dict[str, Tensor] = {}
-        self.step = 0
-        self.due = 0.0
+        self.step, self.due = 0, 0.0
+        self._nonfinite: set[str] | None = None  # From the start, and so on purpose.
 
     def take(self, step: int, since: float | None = None) -> None:
         """Copy the weights, and put the next copy far enough off to pay for the time since `since`."""
         start = since or time.monotonic()
-        live = {name: tensor for name, tensor in named_tensors(self._module) if tensor.layout is torch.strided}
+        if self._nonfinite is None:
+            self._nonfinite = set(self._nonfinite_parameters(set()))
+        live = {
+            name: tensor
+            for name, tensor in named_tensors(self._module)
+            if tensor.layout is torch.strided and not tensor.is_meta
+        }
         if sum(tensor.nbytes for tensor in live.values()) <= self._most:
             # The old copy goes only once the new one is whole, since the device may die in between.
             self.tensors, self.step = {name: t.detach().to("cpu", copy=True) for name, t in live.items()}, step
         end = time.monotonic()
         self.due = end + max((end - start) / _COST_SHARE, _LEAST_INTERVAL)
+
+    def spoiled(self) -> list[str]:
+        """The parameters that were finite when the run began and are no longer."""
+        return [] if self._nonfinite is None else self._nonfinite_parameters(self._nonfinite)
+
+    def _nonfinite_parameters(self, known: set[str]) -> list[str]:
+        trained = {
+            name: p.detach()
+            for name, p in self._module.named_parameters()
+            if p.requires_grad and name not in known and not nn.parameter.is_lazy(p) and not p.is_meta
+        }
+        if devices.all_finite(list(trained.values()), self._device):
+            return []
+        return [name for name, values in trained.items() if not devices.all_finite([values], self._device)]
 
     def restore(self) -> None:
         for name, tensor in (*self._module.named_parameters(), *self._module.named_buffers()):

@@ -33,7 +33,11 @@ class Axis:
     def parse(cls, text: str) -> Axis:
         match = _AXIS.fullmatch("*_" if text == "..." else text)
         if match is None:
-            hint = "Separate axes with spaces, as in 'b 3 h w'." if set(text) & set(",[]") else "Use a name, a number, '_', '*name' or '...'."
+            hint = (
+                "Separate axes with spaces, as in 'b 3 h w'."
+                if set(text) & set(",[]")
+                else "Use a name, a number, '_', '*name' or '...'."
+            )
             raise ValueError(f"cannot read the axis {text!r}. {hint}")
         flags, body = match["flags"], match["body"]
         variadic, broadcasts = "*" in flags, "#" in flags
@@ -94,7 +98,11 @@ class Shape:
                 wanted, source = sizes.setdefault(axis.name, (size, field))
                 if size != wanted:
                     return f"axis {axis.name!r} is {size} here and {wanted} in {source}"
-            elif axis.formula is not None and axis.needs <= sizes.keys() and size != (wanted := _value(axis.formula, sizes)):
+            elif (
+                axis.formula is not None
+                and axis.needs <= sizes.keys()
+                and size != (wanted := _value(axis.formula, sizes))
+            ):
                 dim = position + (extra if self._variadic is not None and position > self._variadic else 0)
                 return f"axis {dim} is {size}, not {wanted}"
         return None

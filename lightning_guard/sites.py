@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -25,6 +26,7 @@ _DRIVERS = (
     "lightning_guard.inspector.rerun",
     "lightning_guard.samples.probe",
 )
+_PACKAGE = os.path.dirname(__file__)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -52,22 +54,40 @@ class Site:
     @classmethod
     def of(cls, stack: Iterable[tuple[FrameType, int]], module: str | None = None) -> Site:
         """The site of a stack that is given innermost first."""
+        named = (
+            (f.f_globals.get("__name__") or "", Frame(f.f_code.co_filename, line, f.f_code.co_name))
+            for f, line in stack
+        )
+        return cls._of_named(named, module)
+
+    @classmethod
+    def _of_named(cls, stack: Iterable[tuple[str, Frame]], module: str | None = None) -> Site:
         frames = []
-        for frame, line in stack:
-            name, code = frame.f_globals.get("__name__") or "", frame.f_code
+        for name, frame in stack:
             if name.startswith(_DRIVERS):
                 break
             if name.partition(".")[0] in _FRAMEWORKS and name != "lightning_guard.demo":
                 continue
-            found = Frame(code.co_filename, line, code.co_name)
-            generated = found.file.startswith(("<eval_with_key>", "<frozen"))
-            if not generated and (found.installed or not found.file.startswith(_STANDARD_LIBRARY)):
-                frames.append(found)
+            generated = frame.file.startswith(("<eval_with_key>", "<frozen"))
+            if not generated and (frame.installed or not frame.file.startswith(_STANDARD_LIBRARY)):
+                frames.append(frame)
         return cls(tuple(frames), module)
 
     @classmethod
     def here(cls) -> Site:
         return cls.of(live_stack())
+
+    @classmethod
+    def of_crash(cls, report: str) -> Site:
+        """From what `faulthandler` wrote of the thread that crashed."""
+        frames = []
+        for file, line, function in re.findall(
+            r'File "(.*)", line (\d+) in (.*)', report.partition("Current thread")[2].partition("\n\n")[0]
+        ):
+            name = ".".join(Path(file.rpartition(f"-packages{os.sep}")[2]).with_suffix("").parts)
+            name = name[name.rfind("lightning_guard.") :] if file.startswith(_PACKAGE) else name
+            frames.append((name, Frame(file, int(line), function)))
+        return cls._of_named(frames)
 
     @classmethod
     def of_function(cls, function: Any, mentioning: str = "") -> Site | None:
@@ -107,6 +127,14 @@ class Site:
         if callers := [caller for caller in dict.fromkeys(outer) if caller != str(own)]:
             text += f"\ncalled from {', '.join(callers if len(callers) < 4 else [*callers[:2], callers[-1]])}"
         return text
+
+
+NOWHERE = Site(())
+
+
+def is_users_file(module: str, file: str) -> bool:
+    elsewhere = Frame(file, 0, "").installed or file.startswith((_STANDARD_LIBRARY, _PACKAGE))
+    return not elsewhere and not module.startswith("__") and os.path.isfile(file)
 
 
 def live_stack(frame: FrameType | None = None) -> Iterator[tuple[FrameType, int]]:

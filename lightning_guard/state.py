@@ -87,7 +87,11 @@ class Journal:
         if not self._slots:
             return
         self._values = [holder.get(name) for holder, name in self._slots]
-        kept = [value for value in self._values if type(value) is Tensor and (value.numel() <= _SMALL_BUFFER or self._changes(value))]
+        kept = [
+            value
+            for value in self._values
+            if type(value) is Tensor and (value.numel() <= _SMALL_BUFFER or self._changes(value))
+        ]
         if self._results:
             self._lengths = [(value, len(value)) for value in self._values if type(value) is list]
         if len(kept) != len(self._kept) or not all(map(is_, kept, self._kept)):
@@ -114,7 +118,10 @@ class Journal:
                 room -= tensor.nbytes
                 groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
         self._kept = kept
-        self._groups = [([t.detach().clone() for t in group], [t.detach() if t.requires_grad else t for t in group]) for group in groups.values()]
+        self._groups = [
+            ([t.detach().clone() for t in group], [t.detach() if t.requires_grad else t for t in group])
+            for group in groups.values()
+        ]
 
     def roll_back(self) -> None:
         self._unlog()
@@ -130,11 +137,29 @@ class Journal:
                 else:
                     source.data = copy.clone()
 
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Be at the mark for a while."""
+        now = Journal(self._trainer, self._results)
+        now.mark()
+        self.roll_back()
+        try:
+            yield
+        finally:
+            now.roll_back()
+
     def spoiled(self) -> list[Tensor]:
         """The buffers that were finite at the mark and are no longer."""
         before = {id(source): copy for copy, source in self._pairs()}
-        pairs = ((before.get(id(old)), holder.get(name)) for (holder, name), old in zip(self._slots, self._values, strict=False))
-        return [new for old, new in pairs if old is not None and isinstance(new, Tensor) and old.isfinite().all() and not new.isfinite().all()]
+        pairs = (
+            (before.get(id(old)), holder.get(name))
+            for (holder, name), old in zip(self._slots, self._values, strict=False)
+        )
+        return [
+            new
+            for old, new in pairs
+            if old is not None and isinstance(new, Tensor) and old.isfinite().all() and not new.isfinite().all()
+        ]
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
         return (pair for copies, sources in self._groups for pair in zip(copies, sources, strict=True))
@@ -144,7 +169,9 @@ def attribute_state(module: nn.Module) -> Callable[[], None]:
     """A function that puts back the attributes of a module and its children, and the contents of their containers."""
     holders: list[Any] = [vars(child) for child in module.modules()]
     holders += [value for holder in holders for value in holder.values() if isinstance(value, (list, dict, set, deque))]
-    holders += [value for holder in holders if isinstance(holder, dict) for value in holder.values() if type(value) is list]
+    holders += [
+        value for holder in holders if isinstance(holder, dict) for value in holder.values() if type(value) is list
+    ]
     before = [(holder, dict(holder) if isinstance(holder, dict) else list(holder)) for holder in holders]
 
     def restore() -> None:

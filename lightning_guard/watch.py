@@ -202,11 +202,22 @@ class Watcher:
         if self._activated is not None and result.layout is torch.strided and not result.is_nested:
             self._activated[result.untyped_storage()] = activation
 
-    def judge(self, rule: Rule, check: Check, call: Call | None = None, site: Site | None = None, weights: Tensor | None = None) -> None:
+    def judge(
+        self,
+        rule: Rule,
+        check: Check,
+        call: Call | None = None,
+        site: Site | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
         """Decide a check now if its values are on the host, and otherwise queue the verdict."""
         later = self.deferred and devices.asynchronous(check.values.device)
         if not later and check.passes():
             return
+        if not later and call is not None and self.deferred and call.op in rule.asserts:
+            tensors = (value for value in call.values() if isinstance(value, Tensor))
+            if not any(devices.asynchronous(tensor.device) for tensor in tensors):
+                return  # It runs on the host and raises there, which the user's code may count on.
         site = site or self.site()
         if self.policy.exempt(rule.name, site):
             return
@@ -218,7 +229,9 @@ class Watcher:
         if call is not None and check.slot is not None and check.mend is not None:
             name, *position = check.slot
             stand_in = check.mend(bad)
-            call[name] = [stand_in if i in position else old for i, old in enumerate(call[name])] if position else stand_in
+            call[name] = (
+                [stand_in if i in position else old for i, old in enumerate(call[name])] if position else stand_in
+            )
             call["mended"] = True
 
     def _judge_in_backward(self, rule: Rule, check: Check, site: Site, result: Tensor) -> None:
@@ -240,7 +253,9 @@ class Watcher:
     # Reading the verdicts
 
     def poisoned(self, loss: Tensor) -> Tensor:
-        """The loss, or NaN if a queued verdict will stop this rank. DDP's all-reduce then tells every other."""
+        """The loss, or NaN if a fault or a queued verdict will stop this rank. DDP's all-reduce then tells every other."""
+        if any(not fault.survivable or self.policy.action(fault) == RAISE for fault in self._faults):
+            return loss * torch.nan
         stops = [v.failed for v in self._verdicts if v.rule.severity == ERROR and (v.check.slot or self._stops(v))]
         return loss * torch.where(torch.stack(stops).any(), torch.nan, 1).to(loss.dtype) if stops else loss
 
@@ -253,13 +268,13 @@ class Watcher:
             verdicts, self._verdicts = self._verdicts, []
             self._sent.append((verdicts, devices.fetch(torch.stack([v.failed.to(self.device) for v in verdicts]))))
 
-    def take(self) -> list[Fault]:
-        """The faults since the last call. This waits for the device if verdicts are out."""
-        if self.deferred:
+    def take(self, wait: bool = True) -> list[Fault]:
+        """The faults since the last call. With `wait`, this waits for the device if verdicts are out."""
+        if self.deferred and wait:
             self.send()
             sent, self._sent = self._sent, []
-            for verdicts, wait in sent:
-                for verdict, failed in zip(verdicts, wait(), strict=True):
+            for verdicts, arrived in sent:
+                for verdict, failed in zip(verdicts, arrived(), strict=True):
                     if failed:
                         self._explain(verdict)
         faults, self._faults = self._faults, []

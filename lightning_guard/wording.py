@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import signal
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -42,6 +43,11 @@ def summary(error: BaseException) -> str:
     """An exception's type and the start of its text."""
     text = "\n".join(str(error).strip().splitlines()[:2])[:400]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def death(code: int) -> str:
+    """How a process ended, from its exit code."""
+    return signal.Signals(-code).name if -code in signal.Signals.__members__.values() else f"exit code {code}"
 
 
 def unknown(what: str, name: object, valid: Iterable[str]) -> str:

@@ -48,7 +48,11 @@ def _rows(part: Any, count: int, positions: Sequence[int]) -> Any:
     def replacements(value: Any) -> Iterator[tuple[int, Any]]:
         if isinstance(value, Tensor):
             yield id(value), value.detach()[list(positions)]
-        elif type(value) in (list, tuple) and len(value) == count and all(isinstance(item, (str, bytes)) for item in value):
+        elif (
+            type(value) in (list, tuple)
+            and len(value) == count
+            and all(isinstance(item, (str, bytes)) for item in value)
+        ):
             yield id(value), type(value)(value[position] for position in positions)
         else:
             for child in batches.children(value).values():
@@ -79,7 +83,14 @@ class Trial:
         direct: The bad values are the batch's own, so samples are guilty even if all of them are.
     """
 
-    def __init__(self, record: Record, source: Source | None, shows: Callable[[Record], bool], control: Record | None, direct: bool) -> None:
+    def __init__(
+        self,
+        record: Record,
+        source: Source | None,
+        shows: Callable[[Record], bool],
+        control: Record | None,
+        direct: bool,
+    ) -> None:
         self.record, self.source, self._shows, self._control, self._direct = record, source, shows, control, direct
         self.part = source.part_of(record.batch) if source else record.batch
         self._deadline = 0.0
@@ -110,7 +121,9 @@ class Trial:
     def _fails_with(self, part: Any) -> bool:
         if isinstance(part, Failure):
             return False
-        whole = _torch.tree_map(lambda leaf: part if leaf is self.part else leaf, self.record.batch, is_leaf=lambda node: node is self.part)
+        whole = _torch.tree_map(
+            lambda leaf: part if leaf is self.part else leaf, self.record.batch, is_leaf=lambda node: node is self.part
+        )
         started = time.monotonic()
         shown = self._shows(dataclasses.replace(self.record, batch=whole))
         self._deadline = self._deadline or started + max(_SECONDS, _RERUNS * (time.monotonic() - started))
@@ -162,7 +175,9 @@ class Trial:
             return not self._shows(self._control)
         if source is None or not source.indices:
             return False
-        spare = [s for s in probed(source.loader, others(source.loader, source.indices, 3)) if not isinstance(s, Failure)]
+        spare = [
+            s for s in probed(source.loader, others(source.loader, source.indices, 3)) if not isinstance(s, Failure)
+        ]
         controls = (collated(source.loader, [sample] * len(source.indices)) for sample in spare)
         return any(not isinstance(control, Failure) and not self._fails_with(control) for control in controls)
 
@@ -172,7 +187,15 @@ def _mirrored(forward: Any, backward: Any) -> bool:
     return any(a.ndim and torch.equal(a, b.flip(0)) and not torch.equal(a, b) for (_, a), (_, b) in pairs)
 
 
-def blame(fault: Fault, record: Record, shows: Callable[[Record], bool], control: Record | None, direct: bool, naming: Naming, resize: bool = True) -> Source | None:
+def blame(
+    fault: Fault,
+    record: Record,
+    shows: Callable[[Record], bool],
+    control: Record | None,
+    direct: bool,
+    naming: Naming,
+    resize: bool = True,
+) -> Source | None:
     """Enter the guilty samples in a fault. Returns the source that they came from.
 
     With `resize`, a short batch is first tried at full size. `Trial` has the other arguments.
@@ -182,7 +205,10 @@ def blame(fault: Fault, record: Record, shows: Callable[[Record], bool], control
         trial = Trial(record, source, shows, control, direct and len(sources) == 1)
         if resize and not direct and trial.is_too_small():
             usual = source and source.loader.batch_size
-            fault.symptom, fault.rule = fault.symptom or fault.rule, "short-batch" if fault.rule == "step-error" else fault.rule
+            fault.symptom, fault.rule = (
+                fault.symptom or fault.rule,
+                "short-batch" if fault.rule == "step-error" else fault.rule,
+            )
             fault.data = f"The batch holds only {counted(trial.count, 'sample')}. With more, the step passes."
             last = "Likely cause: it is the last, incomplete batch. Pass drop_last=True to the DataLoader."
             fault.advice = last if usual and usual > trial.count else lines("Use a larger batch.", fault.advice)

@@ -8,33 +8,41 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from lightning_guard import _lightning, batches
+from lightning_guard import _lightning, _torch, batches
 from lightning_guard.contract import Contract
 from lightning_guard.finding import Fault, lines
 from lightning_guard.inspector.blame import blame, comes_from
 from lightning_guard.inspector.rerun import Rerun
 from lightning_guard.inspector.tracer import Tracer, finite
-from lightning_guard.record import Record
+from lightning_guard.record import Record, Snapshots
 from lightning_guard.rules import RULES
 from lightning_guard.samples.naming import Naming
 from lightning_guard.samples.probe import Failure, load, probed
 from lightning_guard.samples.tracking import Loader
 from lightning_guard.sites import Site
 from lightning_guard.state import Dice
+from lightning_guard.wording import counted, listed
 
 
-def explained(rerun: Rerun, symptom: Fault, window: Sequence[Record], control: Record | None, naming: Naming) -> Fault | None:
+def explained(
+    rerun: Rerun, symptom: Fault, window: Sequence[Record], control: Record | None, naming: Naming
+) -> Fault | None:
     """The cause of a symptom and its samples, if running the window's batches again brings it back."""
     for record in window if symptom.rule.startswith("nonfinite") else window[-1:]:
         fault = rerun.attempt(record, symptom)
         # An exception that the original did not have comes from state that could not be put back.
-        if fault is not None and (rerun.error is None or not symptom.survivable):
+        # Compiled code, though, leaves out some of torch's own checks.
+        if fault is not None and (rerun.error is None or not symptom.survivable or rerun.lens.refused is not None):
+            fault.survivable = symptom.survivable
             return with_samples(rerun, fault, symptom, record, control, naming)
     return None
 
 
-def with_samples(rerun: Rerun, fault: Fault, symptom: Fault | None, record: Record, control: Record | None, naming: Naming) -> Fault:
+def with_samples(
+    rerun: Rerun, fault: Fault, symptom: Fault | None, record: Record, control: Record | None, naming: Naming
+) -> Fault:
     """Add the samples to the fault of the last attempt."""
     if fault.in_code:
         return fault
@@ -60,7 +68,14 @@ def _birth(loader: Loader, index: Any) -> Fault | Failure | None:
     made: list[Fault] = []
 
     def numpy_made(what: str, _: int) -> None:
-        made.append(Fault("", f"While the sample was loaded, NumPy met: {what}.", "Add an epsilon or clamp, or filter the sample out.", site=Site.here()))
+        made.append(
+            Fault(
+                "",
+                f"While the sample was loaded, NumPy met: {what}.",
+                "Add an epsilon or clamp, or filter the sample out.",
+                site=Site.here(),
+            )
+        )
 
     with Tracer() as tracer, np.errstate(divide="call", invalid="call", over="call", call=numpy_made):
         sample = load(loader, index)
@@ -70,7 +85,9 @@ def _birth(loader: Loader, index: Any) -> Fault | Failure | None:
             origin = tracer.origin(tensor)
             if not origin.stored and not origin.deliberate:
                 fault = origin.fault(Fault("", ""))
-                return dataclasses.replace(fault, problem=f"While the sample was loaded, {fault.problem}", values=None, bad=None)
+                return dataclasses.replace(
+                    fault, problem=f"While the sample was loaded, {fault.problem}", values=None, bad=None
+                )
     return made[0] if made else None
 
 
@@ -83,34 +100,69 @@ def first_breach(contract: Contract, batch: Any, record: Record) -> Fault | None
     return None
 
 
-def with_contract_samples(trainer: Any, contract: Contract, fault: Fault, record: Record, control: Record | None, naming: Naming) -> None:
+def with_contract_samples(
+    trainer: Any, contract: Contract, fault: Fault, record: Record, control: Record | None, naming: Naming
+) -> None:
     """Add the samples to a broken contract. That takes the transfer hooks, but not the step."""
     dice = Dice(trainer.strategy.root_device)
-    subject = fault.problem.split(" is ")[0].split(" must ")[0]
 
     def shows(other: Record) -> bool:
         if record.before_transfer is not None:
             dice.restore(record.before_transfer)
-        again = first_breach(contract, _lightning.transferred(trainer, batches.cloned(other.batch), record.dataloader), record)
-        return again is not None and (again.problem.startswith(subject) or any(map(str.isdecimal, subject.strip("'").split("."))))
+        again = first_breach(
+            contract, _lightning.transferred(trainer, batches.cloned(other.batch), record.dataloader), record
+        )
+        return again is not None and again.topic == fault.topic
 
     with dice.forked():
         blame(fault, record, shows, control, fault.bad is not None and len(record.sources) < 2, naming, resize=False)
 
 
-def update_origin(optimizer: Any, restore: Callable[[], None], symptom: Fault) -> Fault:
-    """Repeat an optimizer's first update under the tracer, to see which of its operations spoils the weights."""
+def update_fault(module: nn.Module, snapshots: Snapshots, undo: bool, fresh_optimizer: Any = None) -> Fault | None:
+    """The fault of an update that has spoiled weights.
+
+    Args:
+        undo: Put the snapshot back.
+        fresh_optimizer: Has made its first step and no other, so that step can be repeated exactly.
+    """
+    names = snapshots.spoiled()
+    if not names:
+        return None
+    fault = Fault(
+        "nonfinite-update",
+        f"An update left NaN or infinity in {counted(len(names), 'parameter')}: {listed(names, 2)}.",
+        in_code=True,
+    )
+    fault.site = Site.of_function(_torch.uncompiled(module.configure_optimizers), "(self.")
+    if dict(module.named_parameters())[names[0]].dtype is torch.float16:
+        fault.advice = (
+            "Likely cause: the weights are float16, in which an epsilon of 1e-8 is 0. Use mixed precision, or eps=1e-4."
+        )
+    else:
+        fault.advice = "Look at the learning rate, the optimizer's epsilon, and any code that changes weights."
+    if not undo or not snapshots.tensors:
+        fault.data = "The weights are spoiled. Go on from a checkpoint."
+        return fault
+    snapshots.restore()
+    fault.data = f"The weights were put back to those of step {snapshots.step}."
+    if fresh_optimizer is None:
+        fault.data += " The optimizer's state was not."
+    else:
+        fault.problem = lines(fault.problem, _first_update(fresh_optimizer, snapshots))
+    return fault
+
+
+def _first_update(optimizer: Any, snapshots: Snapshots) -> str:
+    """Repeat it under the tracer, to see which of its operations spoils the weights."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     try:
+        optimizer.state.clear()
         with Tracer() as tracer, torch.no_grad():
             optimizer.step()
-        spoiled = next((parameter for parameter in parameters if not finite(parameter)), None)
-        if spoiled is None:
-            return symptom
-        fault = tracer.origin(spoiled).fault(symptom)
+        origins = (tracer.origin(parameter) for parameter in parameters if not finite(parameter))
+        return next((f"In {type(optimizer).__name__}, {origin.fault(Fault('', '')).problem}" for origin in origins), "")
+    except Exception:  # It may need its closure.
+        return ""
     finally:
-        restore()
+        snapshots.restore()
         optimizer.state.clear()
-    fault.site = fault.site if fault.site and fault.site.frames else symptom.site
-    fault.advice, fault.in_code = symptom.advice, True
-    return fault

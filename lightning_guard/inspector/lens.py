@@ -31,7 +31,11 @@ class Modules:
     def site(self, stack: Iterable[tuple[FrameType, int]]) -> Site:
         frames = list(stack)
         call = _torch.module_call(frames)
-        if call is None or isinstance(call[0], nn.parallel.DistributedDataParallel) or self._names.get(id(call[0])) == "":
+        if (
+            call is None
+            or isinstance(call[0], nn.parallel.DistributedDataParallel)
+            or self._names.get(id(call[0])) == ""
+        ):
             return Site.of(frames)
         name, kind = self._names.get(id(call[0])), type(call[0]).__name__
         return Site.of(frames, f"{name} ({kind})" if name else kind)
@@ -49,7 +53,9 @@ class Modules:
             empty = [tensor for _, tensor in batches.tensors(given) if not tensor.is_nested and not tensor.numel()]
             if empty and isinstance(error, (RuntimeError, ValueError, IndexError)):
                 fault.rule, fault.values = "empty-axis", empty[0]
-                fault.problem = lines(f"{layer} got an input whose axis {empty[0].shape.index(0)} is empty: {shapes}.", summary(error))
+                fault.problem = lines(
+                    f"{layer} got an input whose axis {empty[0].shape.index(0)} is empty: {shapes}.", summary(error)
+                )
                 fault.advice = "Filter out or pad samples that are too short to leave anything, and guard against empty selections."
         return fault
 
@@ -78,7 +84,14 @@ class Lens(Watcher):
     def site(self) -> Site:
         return self._modules.site(live_stack())
 
-    def judge(self, rule: Rule, check: Check, call: Call | None = None, site: Site | None = None, weights: Tensor | None = None) -> None:
+    def judge(
+        self,
+        rule: Rule,
+        check: Check,
+        call: Call | None = None,
+        site: Site | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
         if rule.explains:
             if not check.passes():
                 self.explanations[self.site()] = check.fault(rule, check.bad())

@@ -51,6 +51,7 @@ class Rerun:
         self.parameters: Sequence[Tensor] = list(self.module.parameters())  # Those whose gradients are judged.
         self.losses: list[Tensor] = []
         self.error: Exception | None = None
+        self.halt: Halt | None = None
         self.origin: Origin | None = None
         self.batch: Any = None  # As the step of the last attempt received it.
         self._journal, self._updates, self._dice = journal, updates, Dice(self.device)
@@ -59,7 +60,14 @@ class Rerun:
 
     def __enter__(self) -> Rerun:
         with ExitStack() as stack:
-            for context in (paused(), self._dice.forked(), self._alone(), _torch.eager(), self._gradients_aside(), warnings.catch_warnings()):
+            for context in (
+                paused(),
+                self._dice.forked(),
+                self._alone(),
+                _torch.eager(),
+                self._gradients_aside(),
+                warnings.catch_warnings(),
+            ):
                 stack.enter_context(context)
             warnings.simplefilter("ignore")
             stack.callback(self.lens.close)
@@ -85,7 +93,11 @@ class Rerun:
         for child in self.module.modules():
             if hasattr(child, "log_dict"):
                 changes += [(child, "log", self._log), (child, "log_dict", self._log_dict)]
-        changes += [(*hook, _nothing) for o in _lightning.lightning_optimizers(trainer) for hook in _lightning.step_counter_hooks(o)]
+        changes += [
+            (*hook, _nothing)
+            for o in _lightning.lightning_optimizers(trainer)
+            for hook in _lightning.step_counter_hooks(o)
+        ]
         changes += [(config.scheduler, "step", _nothing) for config in trainer.lr_scheduler_configs]
         changes.append((trainer.precision_plugin, "optimizer_step", self._update))
         if not self._updates:
@@ -121,15 +133,15 @@ class Rerun:
                 self._journal.roll_back()
             for parameter, flag in self._trainable:
                 parameter.grad, parameter.requires_grad = None, flag
-        self._symptom, self.losses, self.error, self.origin = symptom, [], None, None
+        self._symptom, self.losses, self.error, self.halt, self.origin = symptom, [], None, None, None
         self._tracer = Tracer(self.lens.site) if trace else None
         self.lens.reset(symptom.rule if symptom else None)
         self.lens.start()
         try:
             with self._tracer or nullcontext(), torch.set_grad_enabled(record.stage == "train"):
                 self._play(record)
-        except Halt:
-            pass
+        except Halt as halt:
+            self.halt = halt
         except CollectiveError:
             return None
         except Exception as error:
@@ -172,7 +184,11 @@ class Rerun:
         except Exception as error:
             self.error = error
             return self.modules.error_fault(error)
-        return Fault("nonfinite-update", "The optimizer made weights NaN or infinite from finite gradients.", in_code=True) if spoiled else None
+        return (
+            Fault("nonfinite-update", "The optimizer made weights NaN or infinite from finite gradients.", in_code=True)
+            if spoiled
+            else None
+        )
 
     # What stands in for the Trainer
 
@@ -192,9 +208,8 @@ class Rerun:
     def _backward(self, loss: Tensor, _optimizer: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         self.losses.append(loss.detach())
         if self._symptom is not None and self._symptom.rule == "broadcast" and self._tracer is not None:
-            for node, shape in structure.columns_minus_rows(loss):
-                other = shape[:1] if len(shape) == 2 else (*shape, 1)
-                self.lens.found(structure.broadcast_fault("A subtraction", shape, other), self._tracer.forward_sites[_torch.node_number(node)])
+            for node, fault in structure.columns_minus_rows(loss):
+                self.lens.found(fault, self._tracer.forward_sites[_torch.node_number(node)])
         self.module.backward(loss, *args, **kwargs)
         if self._seeks("nonfinite-gradient"):
             gradients = [p.grad for p in self.parameters if p.grad is not None]
@@ -224,7 +239,10 @@ class Rerun:
             elif tracer is not None:
                 self.origin = tracer.recent()
                 if not fault.site.frames and tracer.failed_at is not None:
-                    fault.site, fault.problem = tracer.failed_at, lines(fault.problem, "It was raised in the backward pass of this line.")
+                    fault.site, fault.problem = (
+                        tracer.failed_at,
+                        lines(fault.problem, "It was raised in the backward pass of this line."),
+                    )
         if fault is None:
             return None
         if tracer is not None and self.origin is None and fault.values is not None and fault.bad is not None:
@@ -234,6 +252,13 @@ class Rerun:
         if self.origin is not None:
             symptom, fault = fault, self.origin.fault(fault)
             if fault.site and (better := lens.explanations.get(fault.site)):
-                fault = dataclasses.replace(fault, rule=better.rule, problem=lines(symptom.problem, better.problem), advice=better.advice, values=better.values, bad=better.bad)
+                fault = dataclasses.replace(
+                    fault,
+                    rule=better.rule,
+                    problem=lines(symptom.problem, better.problem),
+                    advice=better.advice,
+                    values=better.values,
+                    bad=better.bad,
+                )
         fault.reproduced = True
         return fault

@@ -32,7 +32,9 @@ class Origin:
     values: Tensor
     bad: Tensor
     rule: str | None = None
-    parent: Origin | None = None  # The infinity that a NaN was made from, or what a gradient took from the forward pass.
+    parent: Origin | None = (
+        None  # The infinity that a NaN was made from, or what a gradient took from the forward pass.
+    )
     deliberate: bool = False
     in_backward: bool = False
     stored: bool = False  # No operation that was traced made it.
@@ -44,12 +46,19 @@ class Origin:
         if self.parent is not None:
             place = self.parent.site and self.parent.site.location
             if self.in_backward:
-                notes = [f"{self.parent.problem.splitlines()[0]}" + (f" ({place})" if place and self.parent.site != self.site else "")]
+                notes = [
+                    f"{self.parent.problem.splitlines()[0]}"
+                    + (f" ({place})" if place and self.parent.site != self.site else "")
+                ]
             elif self.parent.deliberate:
                 notes = [f"The infinity was set at {place}."] * bool(place and self.parent.site != self.site)
             else:
                 root = self.parent
-                notes = [f"It became NaN at {self.site.location}."] if self.site and self.site.location and self.site != root.site else []
+                notes = (
+                    [f"It became NaN at {self.site.location}."]
+                    if self.site and self.site.location and self.site != root.site
+                    else []
+                )
         source = self.parent if self.in_backward and self.parent else root
         return Fault(
             root.rule or symptom.rule,
@@ -99,7 +108,11 @@ class Tracer(_torch.DispatchMode):
         values = _torch.dense_part(tensor).detach()
         if (known := self._marks.get(values.untyped_storage())) is not None:
             return known
-        name, kind, bad = self.names.get(values.untyped_storage().data_ptr()), nonfinite.kind(values), ~values.isfinite()
+        name, kind, bad = (
+            self.names.get(values.untyped_storage().data_ptr()),
+            nonfinite.kind(values),
+            ~values.isfinite(),
+        )
         in_batch = name is not None and "batch" in name.split()
         subject = name[0].upper() + name[1:] if name else "A tensor from outside torch's operations"
         return Origin(
@@ -149,9 +162,15 @@ class Tracer(_torch.DispatchMode):
         for output in written or _floats(result):
             if not finite(output):
                 before = [overwritten.get(id(t), t) for t in inputs]
-                carriers = carriers or [(old, self.origin(t, site)) for t, old in zip(inputs, before, strict=True) if not finite(old)]
+                carriers = carriers or [
+                    (old, self.origin(t, site)) for t, old in zip(inputs, before, strict=True) if not finite(old)
+                ]
                 constant = any(isinstance(a, float) and not math.isfinite(a) for a in (*args, *kwargs.values()))
-                origin = _in_backward(node.name(), output, carriers, site) if node else _in_forward(name, before, output, carriers, site, constant and "norm" not in name)
+                origin = (
+                    _in_backward(node.name(), output, carriers, site)
+                    if node
+                    else _in_forward(name, before, output, carriers, site, constant and "norm" not in name)
+                )
                 self._marks[output.untyped_storage()] = origin
             elif output.nbytes == output.untyped_storage().nbytes():
                 self._marks.pop(output.untyped_storage(), None)
@@ -176,7 +195,9 @@ def _likeliest(carriers: Carriers, output: Tensor) -> Origin:
     return min(carriers, key=doubt)[1]
 
 
-def _in_forward(op: str, inputs: list[Tensor], output: Tensor, carriers: Carriers, site: Site | None, constant: bool) -> Origin:
+def _in_forward(
+    op: str, inputs: list[Tensor], output: Tensor, carriers: Carriers, site: Site | None, constant: bool
+) -> Origin:
     kind = nonfinite.kind(output)
     alike = [c for c in carriers if (c[0].isnan() if kind == "NaN" else c[0].isinf()).any()]
     if alike:
@@ -184,7 +205,9 @@ def _in_forward(op: str, inputs: list[Tensor], output: Tensor, carriers: Carrier
     bad = output.isnan() if kind == "NaN" else ~output.isfinite()
     if constant:
         advice = "Use a large finite value instead, or keep these positions out of the loss."
-        return Origin(f"{op} set {int(bad.sum())} of {bad.numel()} values to {kind}.", advice, site, output, bad, deliberate=True)
+        return Origin(
+            f"{op} set {int(bad.sum())} of {bad.numel()} values to {kind}.", advice, site, output, bad, deliberate=True
+        )
     problem, advice, rule = nonfinite.birth(op, inputs, output)
     parent = _likeliest(carriers, output) if carriers else None
     return Origin(problem, advice, site, inputs[0] if inputs else output, bad, rule, parent)
@@ -197,4 +220,6 @@ def _in_backward(node: str, output: Tensor, carriers: Carriers, site: Site | Non
     if not carriers:
         return Origin(*nonfinite.derivative(node, output), site, output, bad, in_backward=True)
     problem = f"The gradient of {nonfinite.operation_of(node)} is {nonfinite.kind(output)}, from values of its forward pass that the loss leaves out."
-    return Origin(problem, nonfinite.MASK_FIRST, site, output, bad, parent=_likeliest(carriers, output), in_backward=True)
+    return Origin(
+        problem, nonfinite.MASK_FIRST, site, output, bad, parent=_likeliest(carriers, output), in_backward=True
+    )

@@ -35,6 +35,8 @@ class Check:
         if_used: The operation's result is elementwise, and only elements that get a gradient count.
     """
 
+    topic = ""
+
     def __init__(
         self,
         values: Tensor,
@@ -54,7 +56,16 @@ class Check:
         problem, advice = self.words(bad)
         # What requires a gradient was made by the model, not read from a sample.
         in_code = rule.once or (self.values.requires_grad and not rule.explains)
-        return Fault(rule.name, problem, advice, rule.severity, values=self.values.detach(), bad=bad, in_code=in_code)
+        return Fault(
+            rule.name,
+            problem,
+            advice,
+            rule.severity,
+            values=self.values.detach(),
+            bad=bad,
+            in_code=in_code,
+            topic=self.topic,
+        )
 
 
 class Within(Check):

@@ -19,9 +19,13 @@ def marker_advice(values: Tensor, bad: Tensor, count: int) -> str:
     wrong = set(values[bad].unique().tolist())
     if wrong <= {-1, -100, 255}:
         marker = min(wrong)
-        return f"Likely cause: {marker} marks padding or void. Replace it with a valid value first, and mask the result."
+        return (
+            f"Likely cause: {marker} marks padding or void. Replace it with a valid value first, and mask the result."
+        )
     if wrong == {count} and extremes(values)[0] >= 1:
-        return f"Likely cause: the values count from 1, and must count from 0. Subtract 1, or make room for {count + 1}."
+        return (
+            f"Likely cause: the values count from 1, and must count from 0. Subtract 1, or make room for {count + 1}."
+        )
     return ""
 
 
@@ -36,7 +40,8 @@ def _indices(call: Call, slot: tuple[str] | tuple[str, int], index: Tensor, dim:
         return (
             f"{name} needs indices in [{low}, {count - 1}] for {axis} of a tensor of shape {shape}.\n"
             f"{offenders(index, bad)} index: {described(index)}",
-            marker_advice(index, bad, count) or "Check where the indices come from, and that the tensor has the shape you expect.",
+            marker_advice(index, bad, count)
+            or "Check where the indices come from, and that the tensor has the shape you expect.",
         )
 
     return Within(index, low, count - 1, words, slot)
@@ -75,7 +80,10 @@ def embedding_range(call: Call) -> Iterator[Check]:
             advice = f"Likely cause: these are positions, and the sequence is longer than the table. Truncate it, or give the table {most + 1} rows."
         else:
             advice = f"Likely cause: the vocabulary is larger than the table, as after adding tokens. Give the table at least {most + 1} rows."
-        return f"The embedding table has {rows} rows, so ids must be in [0, {rows - 1}].\n{offenders(ids, bad)} ids: {described(ids)}", advice
+        return (
+            f"The embedding table has {rows} rows, so ids must be in [0, {rows - 1}].\n{offenders(ids, bad)} ids: {described(ids)}",
+            advice,
+        )
 
     yield Within(ids, 0, rows - 1, words, ("indices",))
     if "offsets" in call and call["offsets"].numel():
@@ -177,7 +185,9 @@ def sampling_range(call: Call) -> Iterator[Check]:
         return
     if op != "multinomial":
         high, valid = (1, "probabilities in [0, 1]") if op == "bernoulli" else (math.inf, "rates that are not negative")
-        advice = "Pass the values through a sigmoid." if op == "bernoulli" else "Pass the rates through exp or softplus."
+        advice = (
+            "Pass the values through a sigmoid." if op == "bernoulli" else "Pass the rates through exp or softplus."
+        )
         yield Within(values, 0, high, lambda bad: (f"{op} needs {valid}. {offenders(values, bad)}", advice), (name,))
         return
 

@@ -14,12 +14,27 @@ from lightning_guard.wording import described, number
 # An operation's name, then the cause and the cure. They are tried in order.
 _FORWARD = {
     r"log1p": ("it needs values above -1", "Clamp the input, or mask the value if it marks something missing."),
-    r"x?log(2|10|y)?": ("it needs values above 0", "Clamp the input or add an epsilon. For probabilities, use log_softmax or logsigmoid."),
-    r"r?sqrt": ("it needs values that are not negative, and above 0 to divide by", "Clamp the input to a small positive value."),
-    r"a(rc)?(cos|sin|tanh)|logit|erfinv": ("its input is at or past the edge of its domain", "Clamp the input to just inside."),
-    r"(true_)?div(ide)?|addcdiv|reciprocal|remainder|fmod": ("it divides by 0", "Add an epsilon to the divisor, or clamp it."),
+    r"x?log(2|10|y)?": (
+        "it needs values above 0",
+        "Clamp the input or add an epsilon. For probabilities, use log_softmax or logsigmoid.",
+    ),
+    r"r?sqrt": (
+        "it needs values that are not negative, and above 0 to divide by",
+        "Clamp the input to a small positive value.",
+    ),
+    r"a(rc)?(cos|sin|tanh)|logit|erfinv": (
+        "its input is at or past the edge of its domain",
+        "Clamp the input to just inside.",
+    ),
+    r"(true_)?div(ide)?|addcdiv|reciprocal|remainder|fmod": (
+        "it divides by 0",
+        "Add an epsilon to the divisor, or clamp it.",
+    ),
     r"pow": ("a negative base has no fractional power, and 0 has no negative one", "Clamp the base."),
-    r"(std|var)(_mean)?": ("the standard deviation of a single value is undefined", "Guard against a single value, or pass correction=0."),
+    r"(std|var)(_mean)?": (
+        "the standard deviation of a single value is undefined",
+        "Guard against a single value, or pass correction=0.",
+    ),
     r"exp(m1|2)?|cosh|sinh": ("the result overflows", "Clamp the input, or use logsumexp, softplus or log_softmax."),
 }
 _BACKWARD = {
@@ -34,7 +49,9 @@ _DIVERGED = "Likely cause: training diverged or the inputs are not scaled. Lower
 
 
 def kind(values: Tensor) -> str:
-    return "NaN" if values.isnan().any() else "-inf" if values.is_floating_point() and values.isneginf().any() else "inf"
+    return (
+        "NaN" if values.isnan().any() else "-inf" if values.is_floating_point() and values.isneginf().any() else "inf"
+    )
 
 
 def _span(values: Tensor) -> str:
@@ -56,11 +73,21 @@ def birth(op: str, inputs: Sequence[Tensor], result: Tensor) -> tuple[str, str, 
     rule = None
     infinite = [values for values in inputs if values.is_floating_point() and values.isinf().any()]
     if any(not values.numel() for values in inputs):
-        cause, advice, rule = "it is taken over an empty tensor", "Skip the term when nothing is selected, or sum and divide by max(count, 1).", "mean-of-nothing"
+        cause, advice, rule = (
+            "it is taken over an empty tensor",
+            "Skip the term when nothing is selected, or sum and divide by max(count, 1).",
+            "mean-of-nothing",
+        )
     elif infinite and re.search("softmax|attention|logsumexp", name) and kind(infinite[0]) == "-inf":
-        cause, advice = "a whole row is masked with -inf", "Likely cause: a sample is all padding. Drop it, or leave one position unmasked."
+        cause, advice = (
+            "a whole row is masked with -inf",
+            "Likely cause: a sample is all padding. Drop it, or leave one position unmasked.",
+        )
     elif infinite:
-        cause, advice = "its input holds an infinity, as in 0 * inf or inf - inf", "Mask with torch.where, or with a large finite value."
+        cause, advice = (
+            "its input holds an infinity, as in 0 * inf or inf - inf",
+            "Mask with torch.where, or with a large finite value.",
+        )
     else:
         known = (words for pattern, words in _FORWARD.items() if re.fullmatch(pattern, name))
         cause, advice = next(known, None) or overflow(result.dtype)

@@ -23,7 +23,9 @@ _KEEPS_VALUES = re.compile(
 _ACTIVATIONS = {"SigmoidBackward0": "sigmoid", "SoftmaxBackward0": "softmax"}
 _ON_PURPOSE = re.compile("Unsqueeze|AccumulateGrad|Diag")
 # Past these, a matrix of all pairs is an input of the model or a ranking loss, and no longer an error term.
-_MIXES = re.compile("Mm|Addmm|Bmm|Convolution|(Log)?Softmax|Logsumexp|Logcumsumexp|Exp|Relu|Clamp|Sigmoid|Softplus|Min|Max|Amin|Amax")
+_MIXES = re.compile(
+    "Mm|Addmm|Bmm|Convolution|(Log)?Softmax|Logsumexp|Logcumsumexp|Exp|Relu|Clamp|Sigmoid|Softplus|Min|Max|Amin|Amax"
+)
 _TOLERANCE = 0.02
 
 
@@ -43,7 +45,13 @@ def _is_distribution(values: Tensor, dim: int) -> Tensor:
     return (values.amin() >= 0) & ((values.sum(dim, dtype=torch.float32) - 1).abs().amax() < slack)
 
 
-@rule("doubled-activation", "LossGuard", WARNING, once=True, silent="cross_entropy_loss binary_cross_entropy_with_logits binary_cross_entropy")
+@rule(
+    "doubled-activation",
+    "LossGuard",
+    WARNING,
+    once=True,
+    silent="cross_entropy_loss binary_cross_entropy_with_logits binary_cross_entropy",
+)
 def doubled_activation(call: Call) -> Iterator[Check | Fault]:
     """A loss that applies its own softmax or sigmoid gets values that have passed one already."""
     scores, name = call["self"], loss_name(call)
@@ -120,7 +128,9 @@ def single_class(call: Call) -> Iterator[Fault]:
     """`cross_entropy` gets scores for one class only, so the loss is always 0."""
     scores = call["self"]
     if scores.ndim > 1 and scores.shape[1] == 1 and scores.numel() > 1:
-        problem = f"cross_entropy got scores for one class, {described(scores)}. Their softmax is 1 and the loss is always 0."
+        problem = (
+            f"cross_entropy got scores for one class, {described(scores)}. Their softmax is 1 and the loss is always 0."
+        )
         advice = "Use binary_cross_entropy_with_logits, or give the model two outputs."
         yield Fault("single-class", problem, advice, WARNING, in_code=True)
 
@@ -150,10 +160,10 @@ def broadcast(call: Call) -> Iterator[Fault]:
             yield broadcast_fault(call.op, scores, target)
 
 
-def columns_minus_rows(loss: Tensor) -> Iterator[tuple[Any, tuple[int, ...]]]:
+def columns_minus_rows(loss: Tensor) -> Iterator[tuple[Any, Fault]]:
     """Where a hand-written loss subtracts a target of shape [n] from a prediction of [n, 1], or the other way round.
 
-    Yields the autograd node and the prediction's shape. Only the last few operations before the loss are looked at.
+    Yields the autograd node and the fault. Only the last few operations before the loss are looked at.
     """
     nodes: set[Any] = {loss.grad_fn} - {None}
     for _ in range(10):
@@ -163,5 +173,8 @@ def columns_minus_rows(loss: Tensor) -> Iterator[tuple[Any, tuple[int, ...]]]:
                 result, prediction = _torch.node_shape(node), _torch.node_shape(*sources[0])
                 square = len(result) == 2 and 1 < result[0] == result[1] and prediction in (result[:1], (result[0], 1))
                 if square and not _ON_PURPOSE.search(sources[0][0].name()):
-                    yield node, prediction
-        nodes = {source for node in nodes if not _MIXES.match(node.name()) for source, _ in node.next_functions} - {None}
+                    other = prediction[:1] if len(prediction) == 2 else (*prediction, 1)
+                    yield node, broadcast_fault("A subtraction", prediction, other)
+        nodes = {source for node in nodes if not _MIXES.match(node.name()) for source, _ in node.next_functions} - {
+            None
+        }

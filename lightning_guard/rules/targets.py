@@ -34,7 +34,11 @@ def _label_advice(labels: Tensor, bad: Tensor, classes: int, ignored: int | None
     if len(wrong) == 1 and wrong <= {-1, -100, 255} - {classes}:
         return f"Likely cause: {min(wrong)} marks what to leave out, and ignore_index is {ignored}. Pass ignore_index={min(wrong)}."
     most = max(wrong)
-    more = f"Either the labels are wrong, or there must be at least {most + 1} classes." if most > 0 else "Labels cannot be negative."
+    more = (
+        f"Either the labels are wrong, or there must be at least {most + 1} classes."
+        if most > 0
+        else "Labels cannot be negative."
+    )
     return marker_advice(labels, bad, classes) or more
 
 
@@ -84,7 +88,10 @@ def bce_input_range(call: Call) -> Iterator[Check]:
             advice = "Clamp what rounding or an added epsilon pushed out, or use binary_cross_entropy_with_logits."
         else:
             advice = "Likely cause: the input holds logits. Use binary_cross_entropy_with_logits, or add a sigmoid."
-        return f"binary_cross_entropy needs its input in [0, 1]. {offenders(scores, bad)}\ninput: {described(scores)}", advice
+        return (
+            f"binary_cross_entropy needs its input in [0, 1]. {offenders(scores, bad)}\ninput: {described(scores)}",
+            advice,
+        )
 
     yield Within(scores, 0, 1, words, ("self",))
 
@@ -203,7 +210,9 @@ def ctc_label_range(call: Call) -> Iterator[Check]:
         return (
             f"ctc_loss has scores for {classes} classes, so labels must be in [0, {classes - 1}].\n"
             f"{offenders(labels, bad)} targets: {described(labels)}",
-            "Likely cause: target_lengths counts padding." if negative else "Likely cause: the output layer lacks room for the blank, or for a character.",
+            "Likely cause: target_lengths counts padding."
+            if negative
+            else "Likely cause: the output layer lacks room for the blank, or for a character.",
         )
 
     yield Check(labels, outside, words, ("targets",), lambda bad: torch.where(bad, 0, labels))
@@ -219,7 +228,10 @@ def ctc_length(call: Call) -> Iterator[Check]:
     needed = used.sum(1) + ((labels[:, 1:] == labels[:, :-1]) & used[:, 1:]).sum(1)
 
     def words(bad: Tensor) -> tuple[str, str]:
-        pairs = [f"{has} frames where {needs} are needed" for has, needs in zip(frames[bad].tolist(), needed[bad].tolist(), strict=True)]
+        pairs = [
+            f"{has} frames where {needs} are needed"
+            for has, needs in zip(frames[bad].tolist(), needed[bad].tolist(), strict=True)
+        ]
         return (
             "ctc_loss needs a frame for each label and one between repeated labels, or the loss is infinite.\n"
             f"Too short: {listed(pairs, 3)}.",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from lightning_guard.samples.naming import Naming, contents, underneath
 from lightning_guard.samples.probe import Failure, collated, others, probed
 from lightning_guard.samples.tracking import Loader, Source
 from lightning_guard.sites import Site, error_stack
-from lightning_guard.wording import counted, described, listed, summary
+from lightning_guard.wording import counted, death, described, listed, summary
 
 Layout = dict[str, str]
 
@@ -24,7 +23,13 @@ def layout(sample: Any) -> Layout:
 
 
 def _kind(value: Any) -> str:
-    return "None" if value is None else "a number" if isinstance(value, (int, float)) or hasattr(value, "dtype") else f"a {type(value).__name__}"
+    return (
+        "None"
+        if value is None
+        else "a number"
+        if isinstance(value, (int, float)) or hasattr(value, "dtype")
+        else f"a {type(value).__name__}"
+    )
 
 
 def difference(odd: Layout, usual: Layout) -> str:
@@ -40,7 +45,12 @@ def dataset_site(loader: Loader, index: Any) -> Site | None:
 
 def unreadable(failure: Failure) -> Fault:
     problem = f"The dataset could not load a sample.\n{failure.text}"
-    return Fault("unreadable-sample", problem, "Mend or remove the sample. `lightning-guard scan` finds all like it.", site=failure.site)
+    return Fault(
+        "unreadable-sample",
+        problem,
+        "Mend or remove the sample. `lightning-guard scan` finds all like it.",
+        site=failure.site,
+    )
 
 
 def none_sample(loader: Loader, index: Any) -> Fault:
@@ -67,14 +77,14 @@ def load_fault(error: BaseException, source: Source, naming: Naming) -> Fault:
 
 def worker_fault(source: Source, code: int, naming: Naming) -> Fault:
     """Explain the death of a worker."""
-    death = signal.Signals(-code).name if code < 0 else f"exit code {code}"
+    how = death(code)
     advice = {
         "SIGKILL": "Likely cause: the host ran out of memory. Use fewer workers or a lower prefetch_factor.",
         "SIGBUS": "Likely cause: shared memory is full. Enlarge /dev/shm (docker run --shm-size), or use fewer workers.",
-    }.get(death, "Likely cause: a native decoder crashed. Mend or remove the sample.")
-    fault = Fault("unreadable-sample", f"A DataLoader worker died of {death}.", advice, data=contents(source, None))
+    }.get(how, "Likely cause: a native decoder crashed. Mend or remove the sample.")
+    fault = Fault("unreadable-sample", f"A DataLoader worker died of {how}.", advice, data=contents(source, None))
     # Doing again what exhausted the memory could take more than the worker with it.
-    if source.indices and death not in ("SIGKILL", "SIGBUS"):
+    if source.indices and how not in ("SIGKILL", "SIGBUS"):
         results = probed(source.loader, source.indices)
         if isinstance(results[-1], Failure) and results[-1].site is None:
             naming.blame(fault, source, [len(results) - 1])
@@ -94,7 +104,9 @@ def _diagnosed(loader: Loader, indices: list[Any], samples: list[Any]) -> tuple[
     spare = [s for s in probed(loader, others(loader, indices, 8)) if not isinstance(s, Failure)]
     if len(alone) == len(samples):
         if spare and all(isinstance(collated(loader, [sample] * len(samples)), Failure) for sample in spare):
-            fault.advice = "It fails on other samples too, so look at the collate function and at what the dataset returns."
+            fault.advice = (
+                "It fails on other samples too, so look at the collate function and at what the dataset returns."
+            )
             return fault, []
         if loader.batched and not loader.stacks and collated(loader, []) == failure:
             fault.problem = lines(
@@ -111,7 +123,9 @@ def _diagnosed(loader: Loader, indices: list[Any], samples: list[Any]) -> tuple[
     return _odd_ones(fault, loader, indices, samples, spare, guilty)
 
 
-def _odd_ones(fault: Fault, loader: Loader, indices: list[Any], samples: list[Any], spare: list[Any], guilty: list[int]) -> tuple[Fault, list[int]]:
+def _odd_ones(
+    fault: Fault, loader: Loader, indices: list[Any], samples: list[Any], spare: list[Any], guilty: list[int]
+) -> tuple[Fault, list[int]]:
     """The error blames whichever sample differs from the first. The guilty ones differ from most."""
     everyone = [sample for sample in (*samples, *spare) if sample is not None]
     layouts = [layout(sample) for sample in everyone]
@@ -133,6 +147,8 @@ def stand_in(source: Source) -> list[Any]:
     """A sound batch of the same size as one that failed, in a list of one if there is any."""
     indices: Sequence[Any] = source.indices or ()
     for sample in probed(source.loader, others(source.loader, indices, 8)):
-        if not isinstance(sample, Failure) and not isinstance(batch := collated(source.loader, [sample] * len(indices)), Failure):
+        if not isinstance(sample, Failure) and not isinstance(
+            batch := collated(source.loader, [sample] * len(indices)), Failure
+        ):
             return [batch]
     return []

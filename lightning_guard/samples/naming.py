@@ -48,13 +48,18 @@ class Naming:
     id_field: str | None = None
     name: Callable[[Any, int], object] | None = None
 
-    def blame(self, fault: Fault, source: Source | None, positions: Sequence[int], part: Any = None, number: int | None = None) -> None:
+    def blame(
+        self, fault: Fault, source: Source | None, positions: Sequence[int], part: Any = None, number: int | None = None
+    ) -> None:
         """Enter the samples at these positions of a batch as the guilty ones."""
         indices, ids = source and source.indices, self._ids(part)
         if source is not None and indices:
             fault.samples = tuple(sorted({indices[p] for p in positions if isinstance(indices[p], int)}))
             by_index = {indices[p] if fault.samples else str(indices[p]): p for p in positions}
-            notes = [(index, self.notes(source.loader.dataset, index) + ids[p : p + 1]) for index, p in sorted(by_index.items())]
+            notes = [
+                (index, self.notes(source.loader.dataset, index) + ids[p : p + 1])
+                for index, p in sorted(by_index.items())
+            ]
             title = "Sample" if len(notes) == 1 else "Samples"
             where = f" of loader {'.'.join(source.path)!r}" if source.path else ""
         else:
@@ -89,4 +94,6 @@ def contents(source: Source | None, number: int | None) -> str:
     """What a batch holds, for when no sample can be singled out."""
     indices = source and source.indices
     batch = "The batch" if number is None else f"Batch {number}"
-    return f"{batch} holds samples {listed(indices, 10)}." if indices else "" if number is None else f"In batch {number}."
+    return (
+        f"{batch} holds samples {listed(indices, 10)}." if indices else "" if number is None else f"In batch {number}."
+    )

@@ -76,8 +76,18 @@ def probed(loader: Loader, indices: Sequence[Any], job: Callable[[Loader, Any], 
     jobs, results = Jobs(loader, job), []
     workers: dict[str, Any] = {}
     if loader.start_method:
-        workers = {"num_workers": 1, "prefetch_factor": 1, "timeout": _PATIENCE, "multiprocessing_context": loader.start_method}
-    options = {"batch_size": None, "collate_fn": unchanged, "worker_init_fn": jobs.start_worker, "generator": torch.Generator()}
+        workers = {
+            "num_workers": 1,
+            "prefetch_factor": 1,
+            "timeout": _PATIENCE,
+            "multiprocessing_context": loader.start_method,
+        }
+    options = {
+        "batch_size": None,
+        "collate_fn": unchanged,
+        "worker_init_fn": jobs.start_worker,
+        "generator": torch.Generator(),
+    }
     with Dice(torch.device("cpu")).forked(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

@@ -1,0 +1,1 @@
+"""Several ranks: one message for all, and why they hang."""

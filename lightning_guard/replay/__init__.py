@@ -1,0 +1,1 @@
+"""Saving a step, and running it again in a fresh process."""
