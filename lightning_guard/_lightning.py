@@ -27,8 +27,11 @@ _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_a
 
 if TYPE_CHECKING or importlib.util.find_spec("lightning") is None:
     Callback = pytorch_lightning.Callback
+    DATA_HOOKS: Any = (pytorch_lightning.core.hooks.DataHooks,)
 else:
     import lightning.pytorch
+
+    DATA_HOOKS = (pytorch_lightning.core.hooks.DataHooks, lightning.pytorch.core.hooks.DataHooks)
 
     class Callback(pytorch_lightning.Callback, lightning.pytorch.Callback):
         """Each LightningCLI accepts only the callbacks of its own namespace."""
@@ -188,12 +191,24 @@ def latest_checkpoint(trainer: Any) -> dict[str, Any] | None:
 def bare_trainer(module: Any, device: Any, precision: Any, **options: Any) -> Any:
     """A Trainer of one process that writes and prints nothing."""
     package = namespace(module)
-    plugins = [package.plugins.environments.LightningEnvironment()]
+    plugins = [importlib.import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()]
     devices = 1 if device.index is None else [device.index]
     off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     return package.Trainer(
         accelerator=device.type, devices=devices, precision=precision, plugins=plugins, max_epochs=1, **off, **options
     )
+
+
+@contextmanager
+def borrowed(module: Any) -> Iterator[None]:
+    """Afterwards a module has the Trainer and the modes that it had."""
+    trainer, modes = module._trainer, [(child, child.training) for child in module.modules()]
+    try:
+        yield
+    finally:
+        module.trainer = trainer
+        for child, mode in modes:
+            child.training = mode
 
 
 def stage_alone(trainer: Any, module: Any, stage: str, epoch: int, step: int, optimizers: list[Any]) -> None:

@@ -182,7 +182,7 @@ LoaderIterator = dataloader._BaseDataLoaderIter
 
 @contextmanager
 def loaders_observed(on_draw: Callable[..., None], on_next: Callable[..., Any]) -> Iterator[None]:
-    """Call `on_draw(iterator, ticket, index)` for each draw from a sampler, and `on_next(iterator, load)` for `next`."""
+    """Call `on_draw(iterator, ticket, index)` for each draw, and `on_next(iterator, load)` for each `next`."""
     draw, load = LoaderIterator._next_index, LoaderIterator.__next__
 
     def next_index(self: Any) -> Any:

@@ -17,7 +17,7 @@ _DEEPEST = 8  # Objects may refer to each other in a circle.
 
 def children(value: Any) -> dict[str, Any]:
     """What a value holds, by key, position or attribute."""
-    if isinstance(value, (*ARRAYS, str, int, float)) or callable(value) and not hasattr(value, "keys"):
+    if isinstance(value, (*ARRAYS, str, int, float)) or (callable(value) and not hasattr(value, "keys")):
         return {}
     if isinstance(value, Mapping) or hasattr(value, "keys"):
         return {str(key): value[key] for key in value.keys()}  # noqa: SIM118

@@ -48,7 +48,10 @@ def guarded(action: str, report: Callable[[Fault], None]) -> Iterator[None]:
             except _torch.compile_failure():
                 pass
             else:
-                problem = f"DDP's graph splitter failed: {cause}\nIt is off for this run. The model is still compiled, and its all-reduce overlaps less."
+                problem = (
+                    f"DDP's graph splitter failed: {cause}\n"
+                    "It is off for this run. The model is still compiled, and its all-reduce overlaps less."
+                )
                 tell(problem, "To spare the retry, set torch._dynamo.config.optimize_ddp = False.")
                 return compiled
         tell(

@@ -144,7 +144,8 @@ class Term:
             for axis, least in self.min_size.items():
                 if axis in sizes and sizes[axis][0] < least:
                     yield _broken(
-                        f"{name} is {described(values)}: axis {axis!r} is {sizes[axis][0]}, and must be at least {least}."
+                        f"{name} is {described(values)}: axis {axis!r} is {sizes[axis][0]}, "
+                        f"and must be at least {least}."
                     )
         if self.bounds is None and not (self.finite and values.is_floating_point()):
             return

@@ -14,7 +14,8 @@ from lightning_guard import _torch
 from lightning_guard.wording import size
 
 _DEVICE_ERROR = re.compile(
-    r"\b(CUDA|HIP)( driver| runtime)? error|CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_|CUFFT_|cuDNN error|device-side assert|Triton Error \[CUDA\]"
+    r"\b(CUDA|HIP)( driver| runtime)? error|CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_|CUFFT_|cuDNN error|device-side "
+    r"assert|Triton Error \[CUDA\]"
 )
 _OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC(ATION)?_FAILED|DefaultCPUAllocator: (can't allocate|not enough)")
 _NEARLY_FULL = 128 * 2**20  # cuBLAS and cuDNN take their handles and workspaces from outside torch's pool.

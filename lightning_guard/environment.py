@@ -66,10 +66,16 @@ def mixed_libraries() -> Iterator[Fault]:
                 *(f"    {path}" for path in one_each),
             )
             if any(path.parent in searched for path in one_each):
-                advice = f"LD_LIBRARY_PATH outranks the folder of torch's own {name} for some parts. Before Python starts, run: unset LD_LIBRARY_PATH"
+                advice = (
+                    f"LD_LIBRARY_PATH outranks the folder of torch's own {name} for some parts. "
+                    "Before Python starts, run: unset LD_LIBRARY_PATH"
+                )
             else:
                 own = min(one_each, key=lambda path: "-packages" not in str(path)).parent
-                advice = f"{name} opens some parts late, and found another copy first. Before Python starts, run: export LD_LIBRARY_PATH={own}"
+                advice = (
+                    f"{name} opens some parts late, and found another copy first. Before Python starts, run: "
+                    f"export LD_LIBRARY_PATH={own}"
+                )
             yield _warning("mixed-libraries", problem, advice)
 
 
@@ -95,7 +101,10 @@ def driver_version() -> int | None:
 def old_driver() -> Iterator[Fault]:
     built = torch.version.cuda
     if built and (driver := driver_version()) and driver // 1000 < int(built.partition(".")[0]):
-        problem = f"This torch is built for CUDA {built}, and the driver supports CUDA {driver // 1000}.{driver % 1000 // 10} at most."
+        problem = (
+            f"This torch is built for CUDA {built}, and the driver supports CUDA "
+            f"{driver // 1000}.{driver % 1000 // 10} at most."
+        )
         yield _warning(
             "unsupported-gpu", problem, f"Update the driver, or install a torch built for CUDA {driver // 1000}."
         )
@@ -138,7 +147,10 @@ def shared_memory(batch_bytes: int, loader: Any) -> Iterator[Fault]:
         and (total := shutil.disk_usage(_SHARED_MEMORY).total)
         and ahead * batch_bytes > total
     ):
-        problem = f"The workers prepare {ahead} batches of {size(batch_bytes)}, and {_SHARED_MEMORY} holds {size(total)}. A worker will die when it is full."
+        problem = (
+            f"The workers prepare {ahead} batches of {size(batch_bytes)}, and {_SHARED_MEMORY} holds {size(total)}. "
+            "A worker will die when it is full."
+        )
         yield _warning(
             "shared-memory", problem, "Enlarge it (docker run --shm-size), or lower num_workers or prefetch_factor."
         )
@@ -180,10 +192,11 @@ def variables() -> dict[str, str]:
 
 def examination() -> tuple[str, list[Fault]]:
     """A description of the machine for a bug report, and its faults."""
-    facts, faults = versions(), []
+    facts, faults = versions(), list[Fault]()
     driver = driver_version()
     facts["CUDA"] = (
-        f"{torch.version.cuda or 'none'} in torch, {f'{driver // 1000}.{driver % 1000 // 10}' if driver else 'none'} in the driver"
+        f"{torch.version.cuda or 'none'} in torch, "
+        f"{f'{driver // 1000}.{driver % 1000 // 10}' if driver else 'none'} in the driver"
     )
     for device in (
         torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())

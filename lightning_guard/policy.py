@@ -45,7 +45,7 @@ def parse_exemptions(ignore: Ignore | None) -> list[Exemption]:
         if name not in RULES:
             raise ValueError(f"ignore: {unknown('rule', name, RULES)} A place is written as rule@file.py:LINE.")
         file, _, line = place.rpartition(":")
-        if at and not place or file.endswith(".py") and not line.isdecimal():
+        if (at and not place) or (file.endswith(".py") and not line.isdecimal()):
             raise ValueError(f"ignore: cannot read the place in {entry!r}. Write it as {name}@file.py:LINE.")
         exemptions.append(Exemption(name, file, int(line)) if file and line.isdecimal() else Exemption(name, place))
     return exemptions

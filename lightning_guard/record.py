@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_guard import batches, devices
+from lightning_guard.finding import lines
+from lightning_guard.samples.naming import contents
 from lightning_guard.samples.tracking import Source, sources_of
 from lightning_guard.state import RandomState
 from lightning_guard.wording import size
@@ -34,6 +36,9 @@ class Record:
     arguments: tuple[Any, ...] = ()
     before_transfer: RandomState | None = None
     before_step: RandomState | None = None
+
+    def contents(self) -> str:
+        return lines(*(contents(source, self.number) for source in self.sources)) or contents(None, self.number)
 
 
 class Recorder:

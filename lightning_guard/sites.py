@@ -15,9 +15,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-_FRAMEWORKS = frozenset(
-    "torch torchmetrics numpy lightning pytorch_lightning lightning_fabric lightning_utilities lightning_guard".split()
-)
+_FRAMEWORKS = {"torch", "torchmetrics", "numpy", "lightning", "pytorch_lightning"}
+_FRAMEWORKS |= {"lightning_fabric", "lightning_utilities", "lightning_guard"}
 # What called into a step. The frames beyond, such as the line of `trainer.fit`, say nothing about a fault.
 _DRIVERS = (
     "pytorch_lightning.loops.",

@@ -41,7 +41,7 @@ class Dice:
 
     def _numpy_state(self) -> Any:
         # Asking NumPy takes longer than all else that the guard does in a small step, and few steps draw from it.
-        generator = np.random.get_bit_generator()
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
         is_twister = isinstance(generator, np.random.MT19937)
         twister = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) if is_twister else b""
         if not twister or twister != self._twister or self._numpy["has_gauss"]:

@@ -253,7 +253,7 @@ class Watcher:
     # Reading the verdicts
 
     def poisoned(self, loss: Tensor) -> Tensor:
-        """The loss, or NaN if a fault or a queued verdict will stop this rank. DDP's all-reduce then tells every other."""
+        """The loss, or NaN if a fault or a queued verdict will stop this rank. DDP's all-reduce tells the others."""
         if any(not fault.survivable or self.policy.action(fault) == RAISE for fault in self._faults):
             return loss * torch.nan
         stops = [v.failed for v in self._verdicts if v.rule.severity == ERROR and (v.check.slot or self._stops(v))]

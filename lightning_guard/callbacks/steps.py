@@ -91,7 +91,8 @@ class Steps:
             samples = sorted({index for fault in skipped for index in fault.samples})
             named = f" Samples: {listed(samples, 50)}." if samples else ""
             self._reporter.remark(
-                f"rank {self._trainer.global_rank} skipped steps for {counted(len(skipped), 'fault')}.{named} All are in {self._reporter.folder}"
+                f"rank {self._trainer.global_rank} skipped steps for {counted(len(skipped), 'fault')}.{named} "
+                f"All are in {self._reporter.folder}"
             )
 
     # Before the step

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lightning_guard import _lightning, _torch, devices, environment
+from lightning_guard import _lightning, _torch, environment
 from lightning_guard.callbacks.lane import Lane
 from lightning_guard.callbacks.reporting import Reporter, attach
 from lightning_guard.callbacks.settings import Settings
@@ -27,8 +27,7 @@ from lightning_guard.replay import capsule, verdicts
 from lightning_guard.replay.saving import Capsules, Limits
 from lightning_guard.rules import RULES
 from lightning_guard.samples import failures
-from lightning_guard.samples.naming import contents
-from lightning_guard.samples.tracking import Source
+from lightning_guard.samples.tracking import Source, dead_worker
 from lightning_guard.wording import counted, summary
 
 log = logging.getLogger("lightning_guard")
@@ -149,7 +148,7 @@ class Triage:
     def rescue(self, error: Exception, source: Source) -> list[Any]:
         """A batch to stand in for one that could not be loaded, if that one is to be skipped."""
         datasets = (getattr(loader, "dataset", None) for loader in _lightning.active_loaders(self._trainer))
-        if any(dataset is source.loader.dataset for dataset in datasets) and not failures.dead_worker():
+        if any(dataset is source.loader.dataset for dataset in datasets) and not dead_worker():
             with suppress(Exception):
                 source.fault = failures.load_fault(error, source, self._settings.naming)
                 return failures.stand_in(source) if self._policy.action(source.fault) == SKIP else []
@@ -220,9 +219,12 @@ class Triage:
         if symptom.bad is not None and symptom.bad.ndim and not symptom.in_code:
             blame_by_position(symptom, lane.window[-1], naming)
         elif not symptom.in_code:
-            symptom.data = lines(*(contents(s, r.number) for r in lane.window[-3:] for s in r.sources or [None]))
+            symptom.data = lines(*(record.contents() for record in lane.window[-3:]))
         if self._reruns and symptom.rule.startswith("nonfinite"):
-            symptom.advice = "Running the step again did not show it. Look at hooks, clipping, compiled code and state that the step changes."
+            symptom.advice = (
+                "Running the step again did not show it. "
+                "Look at hooks, clipping, compiled code and state that the step changes."
+            )
         return symptom
 
     def spoiled_weights(self, fresh_optimizer: Any = None) -> Fault | None:
@@ -268,7 +270,10 @@ class Triage:
         if lane.last_skipped is None or (self.monitor is not None and not self.spoiled_batch):
             self._defer()
         fault = lane.last_skipped or Fault("nonfinite-gradient", "Gradients are not finite.")
-        problem = f"{counted(lane.skips, 'step')} in a row had to be skipped, more than max_skips={self._settings.max_skips}. The last:"
+        problem = (
+            f"{counted(lane.skips, 'step')} in a row had to be skipped, more than "
+            f"max_skips={self._settings.max_skips}. The last:"
+        )
         self.stop(dataclasses.replace(fault, problem=lines(problem, fault.problem)))
 
     def stop(
@@ -317,7 +322,8 @@ class Triage:
         limits = self._settings.limits
         if isinstance(saved, Path) and limits and limits.seconds and self._trainer.num_nodes == 1:
             self.reporter.remark(
-                f"{finding.problem.splitlines()[0]}\nReplaying the step, for at most {limits.seconds:.0f} s: {capsule.command(saved)}"
+                f"{finding.problem.splitlines()[0]}\n"
+                f"Replaying the step, for at most {limits.seconds:.0f} s: {capsule.command(saved)}"
             )
             finding = verdicts.replay(saved, seconds=limits.seconds).applied_to(finding)
         causes = [f"{fault.problem}\n{fault.advice}" for fault in environment.at_failure(self._device)]

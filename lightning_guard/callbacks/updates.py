@@ -52,7 +52,8 @@ class Updates:
             stack.enter_context(wrapped(precision, "backward", self._backward))
             if _lightning.hides_gradients(trainer):
                 self._triage.reporter.remark(
-                    f"{type(trainer.strategy).__name__} hides the gradients, so they are not checked and no step can be skipped."
+                    f"{type(trainer.strategy).__name__} hides the gradients, so they are not checked and no step "
+                    "can be skipped."
                 )
             else:
                 stack.enter_context(wrapped(precision, "optimizer_step", self._optimizer_step))

@@ -10,7 +10,7 @@ from lightning_guard.inspector.lens import Modules
 from lightning_guard.ranks.agreement import unused_parameters
 from lightning_guard.record import Largest, Record
 from lightning_guard.samples import failures, tracking
-from lightning_guard.samples.naming import Naming, contents
+from lightning_guard.samples.naming import Naming
 from lightning_guard.sites import Site, error_stack
 from lightning_guard.wording import summary
 
@@ -24,10 +24,13 @@ def symptom_of(
         return _fatal(failures.worker_fault(*death, naming))
     if source := tracking.failed_source(error):
         return _fatal(source.fault or failures.load_fault(error, source, naming))
-    held = lines(*(contents(source, record.number) for source in record.sources or [None])) if record else ""
+    held = record.contents() if record else ""
     if devices.is_out_of_memory(error, device):
         sizes = largest.compared_with(record.batch) if record else ""
-        advice = "Use a smaller batch with gradient accumulation, cap the size of samples, or free the device of other processes."
+        advice = (
+            "Use a smaller batch with gradient accumulation, cap the size of samples, "
+            "or free the device of other processes."
+        )
         problem = lines(f"Out of memory. {summary(error).splitlines()[0][:160]}", devices.memory(device), sizes)
         return _fatal(Fault("out-of-memory", problem, advice, site=Modules(module).site(error_stack(error)), data=held))
     if devices.is_device_error(error):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -91,8 +91,8 @@ def _birth(loader: Loader, index: Any) -> Fault | Failure | None:
     return made[0] if made else None
 
 
-def first_breach(contract: Contract, batch: Any, record: Record) -> Fault | None:
-    for check in contract.checks(batch, record.stage, record.dataloader):
+def first_breach(contract: Contract, batch: Any, stage: str, dataloader: int = 0) -> Fault | None:
+    for check in contract.checks(batch, stage, dataloader):
         if isinstance(check, Fault):
             return check
         if not check.passes():
@@ -110,7 +110,10 @@ def with_contract_samples(
         if record.before_transfer is not None:
             dice.restore(record.before_transfer)
         again = first_breach(
-            contract, _lightning.transferred(trainer, batches.cloned(other.batch), record.dataloader), record
+            contract,
+            _lightning.transferred(trainer, batches.cloned(other.batch), record.dataloader),
+            record.stage,
+            record.dataloader,
         )
         return again is not None and again.topic == fault.topic
 

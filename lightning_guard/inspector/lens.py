@@ -56,7 +56,10 @@ class Modules:
                 fault.problem = lines(
                     f"{layer} got an input whose axis {empty[0].shape.index(0)} is empty: {shapes}.", summary(error)
                 )
-                fault.advice = "Filter out or pad samples that are too short to leave anything, and guard against empty selections."
+                fault.advice = (
+                    "Filter out or pad samples that are too short to leave anything, "
+                    "and guard against empty selections."
+                )
         return fault
 
 

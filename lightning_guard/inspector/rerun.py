@@ -31,6 +31,14 @@ def loss_of(output: Any) -> Tensor | None:
     return loss if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point() else None
 
 
+def _nonfinite_offender(fault: Fault) -> Tensor | None:
+    """The argument that broke a rule, if it did so only by NaN or infinities."""
+    values, bad = fault.values, fault.bad
+    if values is None or bad is None or bad.shape != values.shape:
+        return None
+    return None if values[bad].isfinite().any() else values
+
+
 def _nothing(*_: Any, **__: Any) -> None:
     pass
 
@@ -151,8 +159,8 @@ class Rerun:
         return self._explained()
 
     def _play(self, record: Record) -> None:
+        self._name_tensors(record.batch)
         batch = batches.cloned(record.batch)
-        self._name_tensors(batch)
         if record.before_transfer is not None:
             self._dice.restore(record.before_transfer)
         self.batch = _lightning.transferred(self.trainer, batch, record.dataloader)
@@ -238,17 +246,16 @@ class Rerun:
                 fault = lens.refused
             elif tracer is not None:
                 self.origin = tracer.recent()
-                if not fault.site.frames and tracer.failed_at is not None:
+                if fault.site and not fault.site.frames and tracer.failed_at is not None:
                     fault.site, fault.problem = (
                         tracer.failed_at,
                         lines(fault.problem, "It was raised in the backward pass of this line."),
                     )
         if fault is None:
             return None
-        if tracer is not None and self.origin is None and fault.values is not None and fault.bad is not None:
-            if fault.bad.shape == fault.values.shape and not fault.values[fault.bad].isfinite().any():
-                self.origin = tracer.origin(fault.values, fault.site)
-                fault.problem = fault.problem.splitlines()[0] + (f" ({fault.site.location})" if fault.site else "")
+        if tracer is not None and self.origin is None and (values := _nonfinite_offender(fault)) is not None:
+            self.origin = tracer.origin(values, fault.site)
+            fault.problem = fault.problem.splitlines()[0] + (f" ({fault.site.location})" if fault.site else "")
         if self.origin is not None:
             symptom, fault = fault, self.origin.fault(fault)
             if fault.site and (better := lens.explanations.get(fault.site)):

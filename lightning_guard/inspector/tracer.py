@@ -219,7 +219,10 @@ def _in_backward(node: str, output: Tensor, carriers: Carriers, site: Site | Non
     bad = ~output.isfinite()
     if not carriers:
         return Origin(*nonfinite.derivative(node, output), site, output, bad, in_backward=True)
-    problem = f"The gradient of {nonfinite.operation_of(node)} is {nonfinite.kind(output)}, from values of its forward pass that the loss leaves out."
+    problem = (
+        f"The gradient of {nonfinite.operation_of(node)} is {nonfinite.kind(output)}, "
+        "from values of its forward pass that the loss leaves out."
+    )
     return Origin(
         problem, nonfinite.MASK_FIRST, site, output, bad, parent=_likeliest(carriers, output), in_backward=True
     )

@@ -55,7 +55,10 @@ class Agreement:
     def _epoch_end(self, reset: Callable[[], None]) -> None:
         """Every rank has been through the reductions by now, so each has entered its keys."""
         for name, site in self.unshared(self._trainer.training):
-            problem = f"{name!r} is logged with sync_dist=True on rank {self._exchange.rank}, and not on all ranks.\nLightning averages it with whatever the others log in its place."
+            problem = (
+                f"{name!r} is logged with sync_dist=True on rank {self._exchange.rank}, and not on all ranks.\n"
+                "Lightning averages it with whatever the others log in its place."
+            )
             self._warn(
                 Fault(
                     "sync-keys",
@@ -91,7 +94,10 @@ class Agreement:
 
     def _compare(self, own: object, other: int, rank: int) -> None:
         if own != other:
-            problem = f"Rank {rank} has {counted(other, 'training batch')} in this epoch, and rank {self._exchange.rank} has {own}.\nThe ranks with more will wait for the others for ever."
+            problem = (
+                f"Rank {rank} has {counted(other, 'training batch')} in this epoch, "
+                f"and rank {self._exchange.rank} has {own}.\nThe ranks with more will wait for the others for ever."
+            )
             advice = "Give every rank the same number, with a DistributedSampler, equal shards or limit_train_batches."
             self._warn(Fault("uneven-batches", problem, advice, WARNING))
 
@@ -106,7 +112,10 @@ def unused_parameters(error: BaseException, module: nn.Module) -> Fault | None:
     names = [name for position, (name, p) in enumerate(trained) if (position in positions if match else p.grad is None)]
     return Fault(
         "unused-parameters",
-        f"DDP waits for a gradient of every parameter, and in the step before, {len(names)} got none: {listed(names, 6)}.",
+        (
+            f"DDP waits for a gradient of every parameter, and in the step before, {len(names)} got none: "
+            f"{listed(names, 6)}."
+        ),
         'Freeze or remove them. If they are used only in some steps, pass strategy="ddp_find_unused_parameters_true".',
         in_code=True,
     )

@@ -86,14 +86,20 @@ def stall_fault(answers: Sequence[Answer | None], timeout: float, lenient: bool)
     fault.site = _site(odd["frames"]) if odd else None
     if len(groups) > 1 and ordinariness(odd_ranks) < ordinariness(ordered[1][1]):
         fault.problem += f"\nThe odd one out is rank {listed(odd_ranks, 6)}."
-    if unshared := [(rank, *entry) for rank, answer in enumerate(answers) if answer for entry in answer["unshared"]]:
-        rank, key, frames = unshared[0]
+    if unshared := [(rank, entry) for rank, answer in enumerate(answers) if answer for entry in answer["unshared"]]:
+        rank, (key, frames) = unshared[0]
         fault.site = _site(frames)
-        fault.advice = f"Likely cause: rank {rank} logs {key!r} with sync_dist=True, and not all ranks do. Log it on all, or pass rank_zero_only=True instead."
+        fault.advice = (
+            f"Likely cause: rank {rank} logs {key!r} with sync_dist=True, and not all ranks do. "
+            "Log it on all, or pass rank_zero_only=True instead."
+        )
     elif len({tuple(answer["batches"]) for answer in given}) > 1 and all(
         answer["doing"] not in ("", "loading a batch") for answer in given
     ):
         fault.advice = "Likely cause: the ranks have different numbers of batches, or one skipped a collective."
     elif len(groups) > 1:
-        fault.advice = "Every rank must reach the same collectives in the same order. Look for code that depends on the rank or on the data."
+        fault.advice = (
+            "Every rank must reach the same collectives in the same order. "
+            "Look for code that depends on the rank or on the data."
+        )
     return fault

@@ -65,7 +65,8 @@ def _record(stored: dict[str, Any]) -> Record:
         )
         for s in stored["sources"]
     ]
-    return Record(**stored | {"sources": sources})
+    stored["sources"] = sources
+    return Record(**stored)
 
 
 def _staged(folder: Path, manifest: capsule.Manifest, device: torch.device) -> Any:
@@ -127,7 +128,10 @@ def run(folder: Path, device: torch.device, debug: bool = False) -> dict[str, An
             pdb.post_mortem(_to_users_frame(raised))
         if error is not None and devices.is_out_of_memory(error, device) and original["rule"] != "out-of-memory":
             return {
-                "obstacle": f"it ran out of memory, which another process may still hold ({summary(error).splitlines()[0][:80]})"
+                "obstacle": (
+                    "it ran out of memory, which another process may still hold "
+                    f"({summary(error).splitlines()[0][:80]})"
+                )
             }
         if fault is not None and error is not None and devices.is_device_error(error):
             fault.rule = "device-error"
@@ -137,14 +141,14 @@ def run(folder: Path, device: torch.device, debug: bool = False) -> dict[str, An
 
 
 def main(folder: str, device: str, result: str, debug: str = "") -> None:
-    faulthandler.enable(Path(result).with_suffix(".crash").open("w"))  # noqa: SIM115
+    faulthandler.enable(Path(result).with_suffix(".crash").open("w"))
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     try:
         if device != "cpu" and not getattr(torch, device).is_available():
             outcome = {"obstacle": f"there is no {device} device here"}
         else:
-            outcome = run(Path(folder), torch.device(device, None if device == "cpu" else 0), bool(debug))
+            outcome = run(Path(folder), torch.device(device if device == "cpu" else f"{device}:0"), bool(debug))
     except Exception as error:
         outcome = {"obstacle": f"the capsule could not be loaded ({summary(error)})"}
     Path(result).write_text(json.dumps(outcome), encoding="utf-8")

@@ -39,7 +39,8 @@ def read(folder: Path) -> Manifest:
         manifest: Manifest = json.loads(file.read_bytes())
         if manifest["format"] > FORMAT:
             raise CapsuleError(
-                f"{folder} has format {manifest['format']}, and this release reads up to {FORMAT}. Upgrade lightning-guard."
+                f"{folder} has format {manifest['format']}, and this release reads up to {FORMAT}. "
+                "Upgrade lightning-guard."
             )
         for key in _KEYS:
             manifest[key]

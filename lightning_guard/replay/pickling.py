@@ -135,7 +135,7 @@ class Packed:
 
 
 def unpack(stem: Path, device: torch.device, others: Mapping[str, Tensor] | None = None) -> Any:
-    """The inverse of `Packed.write`. It runs the pickle's code. Values that are in neither the file nor `others` are 0."""
+    """The inverse of `Packed.write`. It runs the pickle's code. Values in neither the file nor `others` are 0."""
     stored = {**(others or {}), **load_file(stem.with_suffix(".safetensors"))}
     made: dict[str, Tensor] = {}
 

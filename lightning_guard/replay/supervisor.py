@@ -23,8 +23,12 @@ from lightning_guard.wording import death, listed
 VARIABLE = "LIGHTNING_GUARD_RUN"
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _CAUSES = {
-    "SIGKILL": "Likely cause: the host ran out of memory, or a scheduler ended the job. See dmesg and the scheduler's log.",
-    "SIGABRT": "Likely cause: native code gave up, as NCCL's watchdog does after a CUDA error. Its own message is above.",
+    "SIGKILL": (
+        "Likely cause: the host ran out of memory, or a scheduler ended the job. See dmesg and the scheduler's log."
+    ),
+    "SIGABRT": (
+        "Likely cause: native code gave up, as NCCL's watchdog does after a CUDA error. Its own message is above."
+    ),
 }
 
 

@@ -163,14 +163,20 @@ def _judged(manifest: capsule.Manifest, first: Outcome, on_cpu: Outcome | None, 
             loss,
         )
     if not manifest["weights"]["exact"]:
-        how = "For an exact replay, run the job again with CUDA_LAUNCH_BLOCKING=1, or with a checkpoint at the step before."
+        how = (
+            "For an exact replay, run the job again with CUDA_LAUNCH_BLOCKING=1, "
+            "or with a checkpoint at the step before."
+        )
         return Verdict(
             "inconclusive", f"It passes, but the weights are a {capsule.weights_age(manifest)}.\n{how}", None, loss
         )
     if manifest.get("compiled"):
         return Verdict(
             "inconclusive",
-            "It passes with the exact weights, but eagerly, and the run was compiled. Try the run without torch.compile.",
+            (
+                "It passes with the exact weights, but eagerly, and the run was compiled. "
+                "Try the run without torch.compile."
+            ),
             None,
             loss,
         )

@@ -106,6 +106,9 @@ class Within(Check):
         return torch.where(bad, 0, self.values)
 
 
+Checker = Callable[[Call], Iterable[Check | Fault]]
+
+
 @dataclass(frozen=True)
 class Rule:
     """One entry of the table.
@@ -123,7 +126,7 @@ class Rule:
     part: str
     summary: str
     severity: str = ERROR
-    check: Callable[[Call], Iterable[Check | Fault]] | None = None
+    check: Checker | None = None
     asserts: tuple[str, ...] = ()
     silent: tuple[str, ...] = ()
     once: bool = False
@@ -133,10 +136,12 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(name: str, part: str, severity: str = ERROR, asserts: str = "", silent: str = "", **flags: bool) -> Any:
+def rule(
+    name: str, part: str, severity: str = ERROR, asserts: str = "", silent: str = "", **flags: bool
+) -> Callable[[Checker], Checker]:
     """Enter a check in the table. Its docstring is the rule's summary."""
 
-    def enter(check: Callable[[Call], Iterable[Check | Fault]]) -> Any:
+    def enter(check: Checker) -> Checker:
         summary = " ".join((check.__doc__ or "").split())
         RULES[name] = Rule(name, part, summary, severity, check, tuple(asserts.split()), tuple(silent.split()), **flags)
         return check

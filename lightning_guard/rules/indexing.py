@@ -24,7 +24,7 @@ def marker_advice(values: Tensor, bad: Tensor, count: int) -> str:
         )
     if wrong == {count} and extremes(values)[0] >= 1:
         return (
-            f"Likely cause: the values count from 1, and must count from 0. Subtract 1, or make room for {count + 1}."
+            f"No value here is 0. If they count from 1, subtract 1. If not, mend the data or make room for {count + 1}."
         )
     return ""
 
@@ -50,8 +50,8 @@ def _indices(call: Call, slot: tuple[str] | tuple[str, int], index: Tensor, dim:
 @rule(
     "index-range",
     "IndexGuard",
-    asserts="""index index_put index_put_ index_select index_add index_add_ index_copy index_copy_ index_fill index_fill_
-    index_reduce index_reduce_ gather scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_
+    asserts="""index index_put index_put_ index_select index_add index_add_ index_copy index_copy_ index_fill
+    index_fill_ index_reduce index_reduce_ gather scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_
     take put put_""",
 )
 def index_range(call: Call) -> Iterator[Check]:
@@ -77,11 +77,20 @@ def embedding_range(call: Call) -> Iterator[Check]:
         if least < 0:
             advice = marker_advice(ids, bad, rows) or "Ids cannot be negative, not even as padding."
         elif ids.numel() > 3 and any(_counts_up(ids, dim) for dim in range(ids.ndim)):
-            advice = f"Likely cause: these are positions, and the sequence is longer than the table. Truncate it, or give the table {most + 1} rows."
+            advice = (
+                "Likely cause: these are positions, and the sequence is longer than the table. "
+                f"Truncate it, or give the table {most + 1} rows."
+            )
         else:
-            advice = f"Likely cause: the vocabulary is larger than the table, as after adding tokens. Give the table at least {most + 1} rows."
+            advice = (
+                "Likely cause: the vocabulary is larger than the table, as after adding tokens. "
+                f"Give the table at least {most + 1} rows."
+            )
         return (
-            f"The embedding table has {rows} rows, so ids must be in [0, {rows - 1}].\n{offenders(ids, bad)} ids: {described(ids)}",
+            (
+                f"The embedding table has {rows} rows, so ids must be in [0, {rows - 1}].\n"
+                f"{offenders(ids, bad)} ids: {described(ids)}"
+            ),
             advice,
         )
 

@@ -38,14 +38,25 @@ _FORWARD = {
     r"exp(m1|2)?|cosh|sinh": ("the result overflows", "Clamp the input, or use logsumexp, softplus or log_softmax."),
 }
 _BACKWARD = {
-    r"Sqrt|Rsqrt|Pow": "The derivative of a square root, or of any power below 1, is infinite at 0. Put an epsilon inside: sqrt(x + 1e-8).",
+    r"Sqrt|Rsqrt|Pow": (
+        "The derivative of a square root, or of any power below 1, is infinite at 0. Put an epsilon inside: "
+        "sqrt(x + 1e-8)."
+    ),
     r"Acos|Asin|Atanh": "Its derivative is infinite at -1 and 1. Clamp the input to just inside.",
     r"Std|Norm|Cdist|Hypot|Atan2|Angle": "Its derivative is undefined at 0. Add an epsilon to its input.",
     r"Svd|Eig": "Its derivative is undefined where values repeat. Add a little noise to the diagonal.",
-    r"Log(?!Softmax)|Div|Reciprocal": "Its derivative is infinite at 0, even where the result is masked later. Add an epsilon, or mask the input.",
+    r"Log(?!Softmax)|Div|Reciprocal": (
+        "Its derivative is infinite at 0, even where the result is masked later. Add an epsilon, or mask the input."
+    ),
 }
-MASK_FIRST = "Masking a result keeps NaN out of the loss but not out of the gradients, since 0 * NaN is NaN. Mask or replace the input instead."
-_DIVERGED = "Likely cause: training diverged or the inputs are not scaled. Lower the learning rate, clip gradients, or normalise the inputs."
+MASK_FIRST = (
+    "Masking a result keeps NaN out of the loss but not out of the gradients, since 0 * NaN is NaN. "
+    "Mask or replace the input instead."
+)
+_DIVERGED = (
+    "Likely cause: training diverged or the inputs are not scaled. "
+    "Lower the learning rate, clip gradients, or normalise the inputs."
+)
 
 
 def kind(values: Tensor) -> str:
@@ -69,7 +80,8 @@ def overflow(dtype: torch.dtype) -> tuple[str, str]:
 def birth(op: str, inputs: Sequence[Tensor], result: Tensor) -> tuple[str, str, str | None]:
     """The problem, the advice, and the name of a rule that fits better than the symptom's."""
     name = op.strip("_").removeprefix("foreach_")
-    given = f"Its input: {'; '.join(map(_span, inputs[:2]))}." if inputs else ""
+    shown = inputs[-2:] if name.startswith(("add", "badd")) and "mm" in name else inputs[:2]  # The bias comes first.
+    given = f"Its input: {'; '.join(map(_span, shown))}." if inputs else ""
     rule = None
     infinite = [values for values in inputs if values.is_floating_point() and values.isinf().any()]
     if any(not values.numel() for values in inputs):
@@ -92,7 +104,7 @@ def birth(op: str, inputs: Sequence[Tensor], result: Tensor) -> tuple[str, str, 
         known = (words for pattern, words in _FORWARD.items() if re.fullmatch(pattern, name))
         cause, advice = next(known, None) or overflow(result.dtype)
         by_zero = any(not values.all() for values in inputs[1:] or inputs)
-        if (name == "pow" or "divides" in cause) and not by_zero and kind(result) != "NaN" or "overflows" in cause:
+        if ((name == "pow" or "divides" in cause) and not by_zero and kind(result) != "NaN") or "overflows" in cause:
             cause, advice = overflow(result.dtype)[0], advice if name.startswith("exp") else overflow(result.dtype)[1]
         elif result.dtype is torch.float16 and "epsilon" in advice:
             advice += " In float16, an epsilon below 6e-8 is 0."

@@ -28,11 +28,15 @@ def class_dim(scores: Tensor) -> int:
 
 
 def _label_advice(labels: Tensor, bad: Tensor, classes: int, ignored: int | None) -> str:
-    wrong, present = set(labels[bad].unique().tolist()), set(labels.unique().tolist())
-    if present <= {0, 255} and classes <= 2:
+    wrong = set(labels[bad].unique().tolist())
+    affected = labels[bad.flatten(1).any(1)] if labels.ndim > 1 else labels
+    if classes <= 2 and set(affected.unique().tolist()) <= {0, 255}:
         return "Likely cause: the mask is stored as 0 and 255. Divide it by 255."
     if len(wrong) == 1 and wrong <= {-1, -100, 255} - {classes}:
-        return f"Likely cause: {min(wrong)} marks what to leave out, and ignore_index is {ignored}. Pass ignore_index={min(wrong)}."
+        return (
+            f"Likely cause: {min(wrong)} marks what to leave out, and ignore_index is {ignored}. "
+            f"Pass ignore_index={min(wrong)}."
+        )
     most = max(wrong)
     more = (
         f"Either the labels are wrong, or there must be at least {most + 1} classes."
@@ -69,7 +73,8 @@ def metric_label_range(call: Call) -> Iterator[Check]:
 
     def words(bad: Tensor) -> tuple[str, str]:
         return (
-            f"{type(metric).__name__} has {classes} classes, so labels must be in [0, {classes - 1}], or its result is wrong.\n"
+            f"{type(metric).__name__} has {classes} classes, so labels must be in [0, {classes - 1}], "
+            "or its result is wrong.\n"
             f"{offenders(labels, bad)} target: {described(labels)}",
             _label_advice(labels, bad, classes, ignored),
         )
@@ -103,7 +108,7 @@ def _unit_words(call: Call) -> Check:
     def words(bad: Tensor) -> tuple[str, str]:
         least, most = extremes(target.nan_to_num(0.5))
         whole = bool((target == target.round())[bad].all())
-        if -_OVERSHOOT < least and most < 1 + _OVERSHOOT:
+        if least > -_OVERSHOOT and most < 1 + _OVERSHOOT:
             advice = "Likely cause: resizing or smoothing overshot. Clamp the target to [0, 1]."
         elif least >= 0 and 100 < most <= 255:
             advice = "Likely cause: the target is on a scale of 0 to 255. Divide it by 255."
@@ -112,7 +117,10 @@ def _unit_words(call: Call) -> Check:
         elif whole:
             advice = "Likely cause: the target holds class numbers. Pass them as integers to cross_entropy."
         elif least < 0:
-            advice = f"Likely cause: the target holds logits. Pass it through a {'sigmoid' if 'binary' in name else 'softmax'}."
+            advice = (
+                "Likely cause: the target holds logits. "
+                f"Pass it through a {'sigmoid' if 'binary' in name else 'softmax'}."
+            )
         else:
             advice = "Scale the target to [0, 1]."
         return f"{name} needs its target in [0, 1]. {offenders(target, bad)}\ntarget: {described(target)}", advice
@@ -171,7 +179,10 @@ def kl_target_range(call: Call) -> Iterator[Check]:
     def words(bad: Tensor) -> tuple[str, str]:
         logs = extremes(target)[1] <= 0
         return (
-            f"kl_div needs probabilities in [0, 1] as its target, and gives NaN for negative ones. {offenders(target, bad)}",
+            (
+                "kl_div needs probabilities in [0, 1] as its target, and gives NaN for negative ones. "
+                f"{offenders(target, bad)}"
+            ),
             "Likely cause: the target holds "
             + ("log-probabilities. Pass log_target=True." if logs else "logits. Pass it through a softmax."),
         )

@@ -40,7 +40,11 @@ def difference(odd: Layout, usual: Layout) -> str:
 
 def dataset_site(loader: Loader, index: Any) -> Site | None:
     dataset = underneath(loader.dataset, index)[0] if isinstance(index, int) else loader.dataset
-    return Site.of_function(type(dataset).__getitem__)
+    return Site.of_function(type(dataset).__getitem__ if loader.indexable else type(dataset).__iter__)
+
+
+def collate_site(loader: Loader) -> Site | None:
+    return Site.of_function(loader.collate, " if ")
 
 
 def unreadable(failure: Failure) -> Fault:
@@ -80,7 +84,9 @@ def worker_fault(source: Source, code: int, naming: Naming) -> Fault:
     how = death(code)
     advice = {
         "SIGKILL": "Likely cause: the host ran out of memory. Use fewer workers or a lower prefetch_factor.",
-        "SIGBUS": "Likely cause: shared memory is full. Enlarge /dev/shm (docker run --shm-size), or use fewer workers.",
+        "SIGBUS": (
+            "Likely cause: shared memory is full. Enlarge /dev/shm (docker run --shm-size), or use fewer workers."
+        ),
     }.get(how, "Likely cause: a native decoder crashed. Mend or remove the sample.")
     fault = Fault("unreadable-sample", f"A DataLoader worker died of {how}.", advice, data=contents(source, None))
     # Doing again what exhausted the memory could take more than the worker with it.
@@ -110,7 +116,10 @@ def _diagnosed(loader: Loader, indices: list[Any], samples: list[Any]) -> tuple[
             return fault, []
         if loader.batched and not loader.stacks and collated(loader, []) == failure:
             fault.problem = lines(
-                f"The collate function dropped all {counted(len(samples), 'sample')} of a batch, and failed on the empty rest.",
+                (
+                    f"The collate function dropped all {counted(len(samples), 'sample')} of a batch, "
+                    "and failed on the empty rest."
+                ),
                 failure.text,
                 f"The first is {shapes(samples[0]) or repr(samples[0])[:80]}.",
             )

@@ -1,4 +1,4 @@
-"""Loads samples again, one at a time, where the loader would: a dataset may open files that a worker must not inherit."""
+"""Loads samples again, where the loader would: a dataset may open files that a worker must not inherit."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def unchanged(value: Any) -> Any:
 
 
 def probed(loader: Loader, indices: Sequence[Any], job: Callable[[Loader, Any], Any] = load) -> list[Any]:
-    """The result of `job` for each index, or a `Failure`. The list ends with the sample that kills the worker, if one does."""
+    """The result of `job` for each index, or a `Failure`. A sample that kills the worker ends the list."""
     jobs, results = Jobs(loader, job), []
     workers: dict[str, Any] = {}
     if loader.start_method:

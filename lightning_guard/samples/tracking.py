@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lightning_guard import _torch
 from lightning_guard.batches import children
@@ -26,6 +27,20 @@ class Loader:
     batch_size: int | None = None
     start_method: str | None = None  # Of its workers, if it has any.
     worker_init: Callable[[int], None] | None = None
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any]) -> Loader:
+        context: Any = loader.multiprocessing_context or multiprocessing
+        start_method = context.get_start_method() if loader.num_workers else None
+        size = getattr(loader.batch_sampler, "batch_size", None)
+        return cls(
+            loader.dataset,
+            loader.collate_fn,
+            loader.batch_sampler is not None,
+            size,
+            start_method,
+            loader.worker_init_fn,
+        )
 
     @property
     def stacks(self) -> bool:
