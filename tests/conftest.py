@@ -1,0 +1,54 @@
+import logging
+import threading
+
+import device as simulated
+import pytest
+import torch
+
+from lightning_guard import _torch
+
+for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
+    logging.getLogger(name).setLevel(logging.ERROR)
+torch.set_num_threads(1)
+
+
+def installed():
+    """What the guard puts into the process while it runs."""
+    kernels = [torch._C._dispatch_dump(op).count("registered at") for op in ("aten::cross_entropy_loss", "aten::index.Tensor")]
+    threads = [thread for thread in threading.enumerate() if thread.name == "lightning_guard"]
+    return kernels, threads, dict(vars(_torch.LoaderIterator)), torch.distributed.is_initialized
+
+
+class Failures(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def emit(self, record):
+        self.seen.append(self.format(record))
+
+
+@pytest.fixture(autouse=True)
+def own_failures(tmp_path, monkeypatch):
+    """Every test runs in a folder of its own, leaves nothing installed, and makes the guard itself fail nowhere."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    handler, logger, before = Failures(), logging.getLogger("lightning_guard"), installed()
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    yield handler.seen
+    logger.removeHandler(handler)
+    assert installed() == before
+    assert not handler.seen, handler.seen[0]
+
+
+@pytest.fixture
+def device():
+    with simulated.Device() as device:
+        yield device
+
+
+@pytest.fixture(params=["host", "device"])
+def anywhere(request):
+    """Run a test on the plain CPU and on the simulated device."""
+    return request.getfixturevalue("device") if request.param == "device" else None
