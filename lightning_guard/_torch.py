@@ -215,20 +215,12 @@ def loader_parts(iterator: Any) -> dict[str, Any]:
     }
 
 
-def dead_workers(iterator: Any) -> dict[int, int]:
-    """The exit codes of the workers that died, by the ticket that each was working on."""
-    dead: dict[int, int] = {}
+def dead_workers(iterator: Any) -> Iterator[tuple[list[int], int]]:
+    """For each worker that died, the tickets that it has not delivered and its exit code."""
     for number, worker in enumerate(getattr(iterator, "_workers", ())):
         waiting = [ticket for ticket, task in outstanding(iterator).items() if task == (number,)]
         if worker.exitcode and waiting:
-            dead[min(waiting)] = worker.exitcode
-    return dead
-
-
-def iterator_on(stack: Iterable[tuple[FrameType, int]]) -> Any:
-    """The DataLoader iterator that a stack passes through."""
-    owners = (frame.f_locals.get("self") for frame, _ in stack if frame.f_code.co_name == "__next__")
-    return next((owner for owner in owners if isinstance(owner, LoaderIterator)), None)
+            yield waiting, worker.exitcode
 
 
 # Compilation
@@ -277,6 +269,10 @@ def splits_graphs() -> bool:
 
 def compiler_setting(**settings: Any) -> Any:
     return torch._dynamo.config.patch(**settings)
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
 
 
 def uncompiled(value: Any) -> Any:

@@ -88,6 +88,7 @@ class Watcher:
         self.deferred = devices.asynchronous(device)
         self.prevent = prevent or self.deferred
         self.busy = False
+        self.waited = False  # For the device, since `start`.
         self.on_loss: Callable[[Call], None] | None = None
         self._rules: dict[str, list[Rule]] = {}
         for rule in self.chosen_rules():
@@ -114,7 +115,8 @@ class Watcher:
             self._kernels.close()
             self._kernels.enter_context(self._installed(name for name in self._rules if name != "Metric.update"))
             self._key = key
-        self._outer, _current.watcher, self._calls = _current.watcher, self, 0
+        self._outer, _current.watcher = _current.watcher, self
+        self._calls, self.waited = 0, False
         if self.prevent:
             _in_backward.append(self)
 
@@ -268,12 +270,13 @@ class Watcher:
             verdicts, self._verdicts = self._verdicts, []
             self._sent.append((verdicts, devices.fetch(torch.stack([v.failed.to(self.device) for v in verdicts]))))
 
-    def take(self, wait: bool = True) -> list[Fault]:
-        """The faults since the last call. With `wait`, this waits for the device if verdicts are out."""
-        if self.deferred and wait:
+    def take(self) -> list[Fault]:
+        """The faults since the last call. This waits for the device if verdicts are out."""
+        if self.deferred:
             self.send()
             sent, self._sent = self._sent, []
             for verdicts, arrived in sent:
+                self.waited = True
                 for verdict, failed in zip(verdicts, arrived(), strict=True):
                     if failed:
                         self._explain(verdict)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_guard import _lightning, _torch, batches, environment
+from lightning_guard import _lightning, _torch, batches, devices, environment
 from lightning_guard.callbacks.curves import Curves
 from lightning_guard.callbacks.lane import Lane
 from lightning_guard.callbacks.reporting import Reporter
@@ -50,6 +50,7 @@ class Steps:
         self._updates = Updates(trainer, settings, self._watcher, triage, self._train)
         self._recorder, self._dice = Recorder(), Dice(self._device)
         self._transforms = bool(_lightning.transfer_owners(trainer))
+        self._replays = self._watcher.deferred and "device-error" in self._policy.rules
         self._checks_losses = "nonfinite-loss" in self._policy.rules
         self._curves = (
             Curves(trainer, reporter.counts)
@@ -143,7 +144,8 @@ class Steps:
                 faults.append(check)
             else:
                 self._watcher.judge(RULES["contract"], check, site=NOWHERE)
-        self._triage.settle(faults + self._watcher.take(wait=False))
+        # Only fields that transfer hooks have left on the device cost a wait. The step must not get a bad one.
+        self._triage.settle(faults + self._watcher.take())
 
     # The step
 
@@ -171,6 +173,8 @@ class Steps:
                 for loss in (loss_of(output), *_lightning.logged_losses(self._trainer)):
                     self._updates.check_loss(loss)
             triage.settle(self._updates.faults())
+            if self._replays and not self._watcher.waited:  # Or its error would surface in a later step.
+                devices.fetch(torch.zeros((), device=self._device))()
         except Exception as error:
             if not triage.failed(error, in_step=True, found=self._updates.faults):
                 raise

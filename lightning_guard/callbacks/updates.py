@@ -127,8 +127,12 @@ class Updates:
 
     def _before_bare_step(self, optimizer: Any, *_: Any) -> None:
         """For an optimizer that is stepped past Lightning. Without gradients it does nothing."""
-        if not self._stepping and not self._triage.busy and self._drops(optimizer):
+        if self._stepping or self._triage.busy:
+            return
+        if self._drops(optimizer):
             self.forget(optimizer)
+        else:
+            self._lane.updated.append(id(optimizer))
 
     def _drops(self, optimizer: Any) -> bool:
         self.attempted = True

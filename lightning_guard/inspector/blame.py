@@ -172,7 +172,7 @@ class Trial:
             return True
         source = self.source
         if self._control is not None and not (source and source.path):
-            return not self._shows(self._control)
+            return not self._shows(dataclasses.replace(self.record, batch=self._control.batch))
         if source is None or not source.indices:
             return False
         spare = [

@@ -7,6 +7,7 @@ import operator
 import pickle
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
@@ -60,6 +61,9 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(value, type) and (plain := _torch.uncompiled(value)) is not value:
             self.compiled = True
             return operator.getitem, ([plain], 0)
+        if type(value) is CodeType:  # cloudpickle blanks the name of its file, and a replay is about naming lines.
+            make, arguments = self.dispatch_table[CodeType](value)
+            return make, tuple(value.co_filename if type(a) is str and a == "<dynamic-code>" else a for a in arguments)
         return super().reducer_override(value)
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_guard import _lightning, batches, devices, environment
+from lightning_guard import _lightning, _torch, batches, devices, environment
 from lightning_guard.finding import Finding
 from lightning_guard.record import Record, Snapshots, named_tensors
 from lightning_guard.replay import capsule
@@ -104,7 +104,7 @@ class Capsules:
             "model": f"{type(module).__module__}.{type(module).__qualname__}",
             "hyperparameters": {str(name): repr(value)[:200] for name, value in _plain(module.hparams).items()},
             "weights": weights,
-            "compiled": model.compiled,
+            "compiled": model.compiled or any(map(_torch.is_compiled_in_place, module.modules())),
             "left_out": model.left_out,
             "device": self._device.type,
             "precision": str(trainer.precision),

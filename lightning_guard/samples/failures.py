@@ -9,7 +9,7 @@ from typing import Any
 from lightning_guard.batches import ARRAYS, fields, shapes
 from lightning_guard.finding import Fault, lines
 from lightning_guard.samples.naming import Naming, contents, underneath
-from lightning_guard.samples.probe import Failure, collated, others, probed
+from lightning_guard.samples.probe import Failure, collate_alone, collated, others, probed
 from lightning_guard.samples.tracking import Loader, Source
 from lightning_guard.sites import Site, error_stack
 from lightning_guard.wording import counted, death, described, listed, summary
@@ -104,7 +104,11 @@ def _diagnosed(loader: Loader, indices: list[Any], samples: list[Any]) -> tuple[
         return unreadable(samples[failed[0]]), failed
     failure = collated(loader, samples)
     if not isinstance(failure, Failure):
-        return None
+        there = probed(loader, indices, collate_alone) if loader.start_method and loader.stacks else []
+        if not (failed := [position for position, result in enumerate(there) if result is not None]):
+            return None
+        problem = f"The samples of a batch cannot be collated.\n{there[failed[0]].text}"
+        return Fault("collate-error", problem, site=dataset_site(loader, indices[failed[0]])), failed
     alone = [p for p, sample in enumerate(samples) if isinstance(collated(loader, [sample]), Failure)]
     fault = Fault("collate-error", f"The samples of a batch cannot be collated.\n{failure.text}", site=failure.site)
     spare = [s for s in probed(loader, others(loader, indices, 8)) if not isinstance(s, Failure)]

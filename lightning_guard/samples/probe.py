@@ -6,11 +6,14 @@ import copy
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_guard.batches import fields
 from lightning_guard.samples.tracking import Loader
 from lightning_guard.sites import Site, error_stack
 from lightning_guard.state import Dice
@@ -37,6 +40,12 @@ def load(loader: Loader, index: Any) -> Any:
     return several([index])[0] if several else loader.dataset[index]
 
 
+def collate_alone(loader: Loader, index: Any) -> None:
+    """For what the journey from a worker would hide."""
+    sample = load(loader, index)
+    loader.collate([sample] if loader.batched else sample)
+
+
 def attempt(job: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return job(*arguments)
@@ -46,7 +55,10 @@ def attempt(job: Callable[..., Any], *arguments: Any) -> Any:
 
 def collated(loader: Loader, samples: Sequence[Any]) -> Any:
     """A batch of these samples, or a `Failure`. The samples and the random state stay as they are."""
-    copies = [copy.deepcopy(sample) for sample in samples]
+    # A copy of a NumPy view is laid out anew, which may mend what was wrong with it.
+    arrays = (leaf for _, leaf in fields(list(samples)) if isinstance(leaf, np.ndarray))
+    views = {id(array): array for array in arrays if not array.flags.c_contiguous}
+    copies = [copy.deepcopy(sample, dict(views)) for sample in samples]
     with Dice(torch.device("cpu")).forked():
         return attempt(loader.collate, copies if loader.batched else copies[0])
 
@@ -73,7 +85,7 @@ def unchanged(value: Any) -> Any:
 
 def probed(loader: Loader, indices: Sequence[Any], job: Callable[[Loader, Any], Any] = load) -> list[Any]:
     """The result of `job` for each index, or a `Failure`. A sample that kills the worker ends the list."""
-    jobs, results = Jobs(loader, job), []
+    jobs, results, drawn = Jobs(loader, job), [], count()
     workers: dict[str, Any] = {}
     if loader.start_method:
         workers = {
@@ -91,10 +103,11 @@ def probed(loader: Loader, indices: Sequence[Any], job: Callable[[Loader, Any], 
     with Dice(torch.device("cpu")).forked(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            for result in DataLoader(jobs, sampler=list(indices), **options, **workers):  # type: ignore[arg-type]
+            for result in DataLoader(jobs, sampler=(index for index, _ in zip(indices, drawn, strict=False)), **options, **workers):  # type: ignore[arg-type]
                 results.append(result)
         except RuntimeError as error:
-            results.append(Failure(summary(error)))
+            # The worker's death may have interrupted the delivery of the sample before.
+            results += [None] * (next(drawn) - 1 - len(results)) + [Failure(summary(error))]
     return results
 
 

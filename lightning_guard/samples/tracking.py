@@ -159,6 +159,7 @@ def failed_source(error: BaseException) -> Source | None:
 def dead_worker() -> tuple[Source, int] | None:
     """What a worker was loading when it died, and its exit code. Torch raises that wherever the main process is."""
     for iterator, feed in list(_feeds.items()):
-        for ticket, code in _torch.dead_workers(iterator).items():
-            return Source(feed.loader, feed.drawn.get(ticket)), code
+        for tickets, code in _torch.dead_workers(iterator):
+            drawn = [index for ticket in tickets for index in Source(feed.loader, feed.drawn.get(ticket)).indices or ()]
+            return Source(feed.loader, drawn or None), code
     return None

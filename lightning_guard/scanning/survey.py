@@ -240,7 +240,7 @@ def _reports(source: DataLoader[Any], examiner: Examiner) -> Iterator[tuple[Sequ
     start, deadly = 0, set[Any]()
 
     def chunks(start: int) -> Iterator[Sequence[Any]]:
-        whole = (indices[place : place + step] for place in range(start, len(indices), step))
+        whole = (list(indices[place : place + step]) for place in range(start, len(indices), step))
         return ([index for index in chunk if index not in deadly] for chunk in whole) if deadly else whole
 
     while start < len(indices):
