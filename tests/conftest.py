@@ -14,7 +14,9 @@ torch.set_num_threads(1)
 
 def installed():
     """What the guard puts into the process while it runs."""
-    kernels = [torch._C._dispatch_dump(op).count("registered at") for op in ("aten::cross_entropy_loss", "aten::index.Tensor")]
+    kernels = [
+        torch._C._dispatch_dump(op).count("registered at") for op in ("aten::cross_entropy_loss", "aten::index.Tensor")
+    ]
     threads = [thread for thread in threading.enumerate() if thread.name == "lightning_guard"]
     return kernels, threads, dict(vars(_torch.LoaderIterator)), torch.distributed.is_initialized
 

@@ -124,7 +124,15 @@ def line_of(marker, source=None):
 def run(*command, timeout=240, stdin=None, **variables):
     """Run Python in a process that can import the tests' modules."""
     variables = {**os.environ, "PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1", **variables}
-    return subprocess.run([sys.executable, *map(str, command)], env=variables, input=stdin, capture_output=True, text=True, timeout=timeout)
+    return subprocess.run(
+        [sys.executable, *map(str, command)],
+        env=variables,
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        start_new_session=True,
+    )
 
 
 def script(text, name="train.py"):

@@ -69,12 +69,17 @@ enter(
     int32_ids=lambda d: F.embedding(d.index(4).int(), d.values(d.n, 2)),
     max_norm=lambda d: F.embedding(d.index(4), d.values(d.n, 2), max_norm=1.0),
     embedding_bag=lambda d: F.embedding_bag(d.index(5), d.values(d.n, 2), torch.tensor([0, 2], device=d.device)),
-    offsets=lambda d: F.embedding_bag(torch.zeros(5, dtype=torch.long, device=d.device), d.values(2, 2), d.spoiled(torch.tensor([0, 3]), 6, 9)),
+    offsets=lambda d: F.embedding_bag(
+        torch.zeros(5, dtype=torch.long, device=d.device), d.values(2, 2), d.spoiled(torch.tensor([0, 3]), 6, 9)
+    ),
 )
 enter("one-hot-range", one_hot=lambda d: F.one_hot(d.index(4), d.n))
 enter("unpool-range", max_unpool2d=lambda d: F.max_unpool2d(d.values(1, 1, 1, 1), d.index(1, 1, 1, 1, n=4), 2))
 enter("masked-scatter-count", masked_scatter=lambda d: d.values(2, 3).masked_scatter(d.values(3) > 0, d.values(d.n)))
-enter("repeat-count", repeat=lambda d: d.values(3).repeat_interleave(d.spoiled(torch.tensor([2, 2, 2]), -1, 1, 2), output_size=6))
+enter(
+    "repeat-count",
+    repeat=lambda d: d.values(3).repeat_interleave(d.spoiled(torch.tensor([2, 2, 2]), -1, 1, 2), output_size=6),
+)
 enter(
     "sampling-range",
     multinomial=lambda d: torch.multinomial(d.unit(2, 1), 1),

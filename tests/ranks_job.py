@@ -95,7 +95,9 @@ class Job(Model):
         bad = {"label": {"label": [37]}, "nan": {"nan": [37]}, "everywhere": {"label": [36, 37]}}.get(self.scenario, {})
         if self.scenario == "lengths":
             return DataLoader(dataset(32 + 16 * self.global_rank), 4, sampler=range(32 + 16 * self.global_rank))
-        return DataLoader({"unreadable": Unreadable, "uneven": Uneven}.get(self.scenario, lambda: dataset(64, **bad))(), 4)
+        return DataLoader(
+            {"unreadable": Unreadable, "uneven": Uneven}.get(self.scenario, lambda: dataset(64, **bad))(), 4
+        )
 
     def on_train_start(self):
         self.report["collectives"] = -torch.distributed.group.WORLD._get_sequence_number_for_group()
@@ -115,7 +117,9 @@ class Job(Model):
         elif self.scenario == "sleep" and (self.global_rank, batch_idx) == (1, 2):
             time.sleep(9)  # sleep
         elif self.scenario not in ("alone", "uneven", "lengths"):
-            self.log("loss", loss, sync_dist=True, on_step=True, on_epoch=True, reduce_fx="mean") if "log" in self.options else None
+            self.log(
+                "loss", loss, sync_dist=True, on_step=True, on_epoch=True, reduce_fx="mean"
+            ) if "log" in self.options else None
         return loss
 
     def weights(self):
@@ -132,7 +136,9 @@ class Job(Model):
             "keys": list(self.state_dict()),
             "step": self.global_step,
             "error": error and [base.__name__ for base in type(error).__mro__],
-            "logged": {name: value.item() for name, value in self.trainer.callback_metrics.items()} if not error else {},
+            "logged": {name: value.item() for name, value in self.trainer.callback_metrics.items()}
+            if not error
+            else {},
         }
         Path(f"rank{self.global_rank}.json").write_text(json.dumps(self.report))
 

@@ -7,7 +7,21 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import MODELS, NAMESPACES, Model, classify, fit, is_finite, line_of, loader, normed, run, same, state, trainer
+from helpers import (
+    MODELS,
+    NAMESPACES,
+    Model,
+    classify,
+    fit,
+    is_finite,
+    line_of,
+    loader,
+    normed,
+    run,
+    same,
+    state,
+    trainer,
+)
 from torch import nn
 
 import lightning_guard
@@ -42,9 +56,17 @@ def test_every_stage(namespace, stage, make, step, rule, anywhere):
             getattr(runner, stage)(model, bad)
     (finding,) = guard.findings
     assert caught.value.finding is finding
-    assert (finding.rule, finding.severity, finding.stage, finding.samples, finding.rank) == (rule, "error", stage, (11,), 0)
+    assert (finding.rule, finding.severity, finding.stage, finding.samples, finding.rank) == (
+        rule,
+        "error",
+        stage,
+        (11,),
+        0,
+    )
     assert finding.step == (stage == "train")
-    assert rule == "contract" or finding.location.endswith(line_of("pick") if step is pick else line_of("classify", classify.__code__.co_filename))
+    assert rule == "contract" or finding.location.endswith(
+        line_of("pick") if step is pick else line_of("classify", classify.__code__.co_filename)
+    )
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -54,7 +76,13 @@ def test_each_callback_alone_leaves_a_healthy_run_as_it_was(part, tmp_path):
         model = Model(normed())
         runner, error, warned = fit(list(callbacks), model, loader(shuffle=True), loader(), max_epochs=2)
         assert (error, warned) == (None, [])
-        owners = (runner, runner.strategy, runner.precision_plugin, runner.fit_loop.epoch_loop.automatic_optimization, model)
+        owners = (
+            runner,
+            runner.strategy,
+            runner.precision_plugin,
+            runner.fit_loop.epoch_loop.automatic_optimization,
+            model,
+        )
         return state(model), [sorted(vars(owner)) for owner in owners]
 
     (plain, attributes), (guarded, guarded_attributes) = weights(), weights(part())
@@ -179,12 +207,17 @@ def test_a_nan_loss_under_a_scaler_warns_unless_it_spoils_buffers():
     assert fit(guard, train=loader(nan=[9]), **scaled(4.0))[1] is None
     model = Model(normed())
     assert fit(guard, model, loader(nan=[9]), **scaled(4.0))[1] is not None
-    assert [(each.rule, each.samples) for each in guard.findings] == [("nonfinite-loss", (9,)), ("nonfinite-buffer", (9,))]
+    assert [(each.rule, each.samples) for each in guard.findings] == [
+        ("nonfinite-loss", (9,)),
+        ("nonfinite-buffer", (9,)),
+    ]
     assert is_finite(model)
 
 
 def test_a_gradient_whose_sum_overflows_is_finite():
-    model = Model(nn.Linear(5, 3), lambda net, batch: (net.weight * 3e38).mean() * 15, lambda p: torch.optim.SGD(p, lr=0.0))
+    model = Model(
+        nn.Linear(5, 3), lambda net, batch: (net.weight * 3e38).mean() * 15, lambda p: torch.optim.SGD(p, lr=0.0)
+    )
     nn.init.zeros_(model.net.weight)
     assert fit(Guard(), model)[1:] == (None, [])
 

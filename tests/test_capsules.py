@@ -73,7 +73,10 @@ def test_runs_do_not_overwrite_each_other_and_keep_a_few():
     assert saved() != saved()
     steps = [lambda net, batch: 1 / 0, lambda net, batch: [][0],
              lambda net, batch: {}[0]]  # fmt: skip
-    fit([Guard(on_fault="skip"), ReplayGuard("few", keep=1)], Model(step=lambda net, batch: steps[int(batch[1][0]) % 3](net, batch)))
+    fit(
+        [Guard(on_fault="skip"), ReplayGuard("few", keep=1)],
+        Model(step=lambda net, batch: steps[int(batch[1][0]) % 3](net, batch)),
+    )
     assert len(list(Path("few").glob("*/step-*"))) == 1
 
 
@@ -124,7 +127,10 @@ def test_show_runs_nothing(capsys):
         (lambda folder: (folder / "step.pkl").unlink(), "is damaged: step.pkl"),
         (lambda folder: (folder / "capsule.json").write_text('{"format": 1'), "capsule.json cannot be read"),
         (lambda folder: (folder / "capsule.json").write_text("[]"), "capsule.json cannot be read"),
-        (lambda folder: (folder / "capsule.json").write_text(json.dumps({"format": 2})), "has format 2, and this release reads up to 1"),
+        (
+            lambda folder: (folder / "capsule.json").write_text(json.dumps({"format": 2})),
+            "has format 2, and this release reads up to 1",
+        ),
         (shutil.rmtree, "is not a capsule"),
     ],
 )

@@ -17,9 +17,20 @@ def cli(request, monkeypatch):
     monkeypatch.setenv("NAMESPACE", request.param)
     monkeypatch.setattr(sys, "argv", ["train.py"])
     monkeypatch.delitem(sys.modules, "segmentation", raising=False)
-    project, kind = importlib.import_module("segmentation"), importlib.import_module(f"{request.param}.cli").LightningCLI
+    project, kind = (
+        importlib.import_module("segmentation"),
+        importlib.import_module(f"{request.param}.cli").LightningCLI,
+    )
     defaults = QUIET | {"logger": True}
-    return lambda *args: kind(project.Segmenter, project.Data, trainer_defaults=defaults, seed_everything_default=False, args=["fit", *args]).trainer
+    return lambda *args: (
+        kind(
+            project.Segmenter,
+            project.Data,
+            trainer_defaults=defaults,
+            seed_everything_default=False,
+            args=["fit", *args],
+        ).trainer
+    )
 
 
 def guard_of(trainer):
@@ -38,7 +49,9 @@ def test_an_overlay_keeps_the_callbacks_before_it(cli):
 
 
 def test_a_broken_contract_gives_the_field_the_value_and_the_bound(cli):
-    with pytest.raises(GuardError, match=r"field 'label' must be in \[0, 20\] or 255. 1 of 64 values is outside: 21.") as caught:
+    with pytest.raises(
+        GuardError, match=r"field 'label' must be in \[0, 20\] or 255. 1 of 64 values is outside: 21."
+    ) as caught:
         cli(f"--config={CONFIGS / 'contract.yaml'}", "--data.label=21")
     assert caught.value.finding.samples == (9,)
 
@@ -56,7 +69,13 @@ def test_overlays_combine(cli):
 
 
 def test_ddp_with_compile():
-    result = run(TESTS / "segmentation.py", "fit", f"--config={CONFIGS / 'ddp_compile.yaml'}", "--trainer.devices=2", "--model.compiled=true")
+    result = run(
+        TESTS / "segmentation.py",
+        "fit",
+        f"--config={CONFIGS / 'ddp_compile.yaml'}",
+        "--trainer.devices=2",
+        "--model.compiled=true",
+    )
     assert (result.returncode, result.stdout.count("trained 2 steps")) == (0, 2), result.stderr
     assert "lightning_guard" not in result.stderr
 
@@ -65,7 +84,9 @@ HEAD = "trainer:\n  callbacks:\n    - class_path: lightning_guard.Guard\n      i
 RANGE = '        max_skips: "3"\n        ignore: broadcast\n        batch:\n          label: {range: [-1e-3, "20"]}\n'
 
 
-@pytest.mark.parametrize("text", [HEAD + RANGE, (HEAD + RANGE).replace("\n", "\r\n"), "\ufeff" + HEAD + RANGE], ids=["plain", "crlf", "bom"])
+@pytest.mark.parametrize(
+    "text", [HEAD + RANGE, (HEAD + RANGE).replace("\n", "\r\n"), "\ufeff" + HEAD + RANGE], ids=["plain", "crlf", "bom"]
+)
 def test_files_as_people_save_them(cli, text):
     Path("own.yaml").write_bytes(text.encode())
     with pytest.raises(GuardError, match=r"must be in \[-0.001, 20\]"):

@@ -102,13 +102,20 @@ def test_mistakes_are_refused_at_construction(declared, message):
 def test_shapes_agree_with_jaxtyping():
     rng, passed = random.Random(0), 0
     for _ in range(500):
-        patterns = [[rng.choice(["a", "b", "2", "_", "#a", "#3", "n=2"]) for _ in range(rng.randint(1, 3))] for _ in range(2)]
+        patterns = [
+            [rng.choice(["a", "b", "2", "_", "#a", "#3", "n=2"]) for _ in range(rng.randint(1, 3))] for _ in range(2)
+        ]
         for pattern in patterns:
             pattern[: rng.random() < 0.3] = [rng.choice(["...", "*rest"])] * (rng.random() < 0.4)
         texts = [" ".join(pattern) for pattern in patterns]
-        batch = [torch.empty([rng.randint(1, 3) for _ in range(len(pattern) + (rng.random() < 0.1))]) for pattern in patterns]
+        batch = [
+            torch.empty([rng.randint(1, 3) for _ in range(len(pattern) + (rng.random() < 0.1))]) for pattern in patterns
+        ]
         with jaxtyping.jaxtyped("context"):
-            valid = all(isinstance(tensor, jaxtyping.Shaped[torch.Tensor, text]) for tensor, text in zip(batch, texts, strict=True))
+            valid = all(
+                isinstance(tensor, jaxtyping.Shaped[torch.Tensor, text])
+                for tensor, text in zip(batch, texts, strict=True)
+            )
         assert (breach({0: {"shape": texts[0]}, 1: {"shape": texts[1]}}, batch) is None) == valid, (texts, batch)
         passed += valid
     assert 50 < passed < 450
@@ -137,7 +144,9 @@ def test_the_contract_holds_after_the_transfer_hooks(anywhere):
 def test_the_sample_of_a_wrong_shape_is_named():
     clips = [torch.zeros(2 if index == 13 else 9) for index in range(20)]
     model = Model(step=lambda net, batch: net.weight.sum())
-    _, error, _ = fit(BatchGuard({".": {"shape": "b t", "min_size": {"t": 4}}}), model, DataLoader(clips, 1, shuffle=True))
+    _, error, _ = fit(
+        BatchGuard({".": {"shape": "b t", "min_size": {"t": 4}}}), model, DataLoader(clips, 1, shuffle=True)
+    )
     assert error.finding.samples == (13,)
 
 

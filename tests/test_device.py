@@ -84,7 +84,13 @@ def test_a_dead_device_does_not_bury_the_error_under_teardowns(device):
     assert error.finding.rule == "device-error"
 
 
-@pytest.mark.parametrize("text", ["CUDA out of memory. Tried to allocate 2.00 GiB", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CUDA out of memory. Tried to allocate 2.00 GiB",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
 @pytest.mark.parametrize("on_fault", ["raise", "skip"])
 def test_out_of_memory(on_fault, text):
     kind = torch.OutOfMemoryError if "out of" in text else RuntimeError
@@ -94,7 +100,10 @@ def test_out_of_memory(on_fault, text):
             raise kind(text)
         return classify(net, batch)
 
-    guard, train = Guard(on_fault=on_fault), DataLoader(dataset(), batch_sampler=[range(4), range(8), range(30), range(6)])
+    guard, train = (
+        Guard(on_fault=on_fault),
+        DataLoader(dataset(), batch_sampler=[range(4), range(8), range(30), range(6)]),
+    )
     runner, error, _ = fit(guard, Model(step=step), train)
     (finding,) = guard.findings
     assert (type(error), runner.global_step) == ((kind, 2) if on_fault == "raise" else (type(None), 4))
@@ -133,7 +142,9 @@ def test_nothing_of_the_guard_gets_into_inductors_cache(tmp_path):
     assert run("train.py", "plain", **cache).stdout == "refused True True\n"
 
 
-@pytest.mark.parametrize("export", [lambda net, x: str(torch.export.export(net, (x,)).graph), lambda net, x: torch.jit.trace(net, x).code])
+@pytest.mark.parametrize(
+    "export", [lambda net, x: str(torch.export.export(net, (x,)).graph), lambda net, x: torch.jit.trace(net, x).code]
+)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_model_exported_in_mid_run_holds_nothing_of_the_guard(export, anywhere):
     table, ids, exported = nn.Embedding(3, 2), torch.tensor([0, 2]), []

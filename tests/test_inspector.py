@@ -34,7 +34,12 @@ WRAPPERS = {
 
 @pytest.mark.parametrize(
     ("wrapper", "options"),
-    [*((name, {}) for name in WRAPPERS), ("plain", {"accumulate_grad_batches": 3}), ("plain", {"precision": "bf16-mixed"}), ("plain", {"gradient_clip_val": 1.0})],
+    [
+        *((name, {}) for name in WRAPPERS),
+        ("plain", {"accumulate_grad_batches": 3}),
+        ("plain", {"precision": "bf16-mixed"}),
+        ("plain", {"gradient_clip_val": 1.0}),
+    ],
 )
 def test_a_forward_birth(wrapper, options):
     torch.compiler.reset()
@@ -67,7 +72,7 @@ def test_a_gradient_is_traced_to_its_forward_line(wrapper, anywhere):
 def test_a_nan_that_depends_on_random_draws_comes_back():
     def step(net, batch):
         draws = torch.rand(()) * random.random() * np.random.rand()
-        return classify(net, batch) + torch.log(0.4 - draws)  * net.weight.sum()  # random
+        return classify(net, batch) + torch.log(0.4 - draws) * net.weight.sum()  # random
 
     random.seed(0)
     np.random.seed(0)

@@ -26,7 +26,9 @@ class Counting(Model):
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters())
-        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1), "interval": "step"}]
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1), "interval": "step"}
+        ]
 
 
 class Unreadable(Dataset):
@@ -160,10 +162,16 @@ def test_warn_lets_a_nan_through_and_says_so_once():
 
 
 def test_a_warning_can_be_made_an_error():
-    assert fit(Guard(on_fault={"doubled-activation": "raise"}), Model(step=doubled))[1].finding.rule == "doubled-activation"
+    assert (
+        fit(Guard(on_fault={"doubled-activation": "raise"}), Model(step=doubled))[1].finding.rule
+        == "doubled-activation"
+    )
 
 
-@pytest.mark.parametrize(("place", "silent"), [("", True), ("@test_policies.py", True), ("@LINE", True), ("@test_policies.py:1", False), ("@policies.py", False)])
+@pytest.mark.parametrize(
+    ("place", "silent"),
+    [("", True), ("@test_policies.py", True), ("@LINE", True), ("@test_policies.py:1", False), ("@policies.py", False)],
+)
 def test_ignore(place, silent, anywhere):
     guard = Guard(ignore=["bce-target-range" + place.replace("LINE", line_of("unscaled"))])
     fit(guard, Model(step=unscaled))

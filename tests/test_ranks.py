@@ -29,7 +29,9 @@ def findings():
     return json.loads(Path("findings.json").read_text())
 
 
-@pytest.mark.parametrize("options", ["label", "label device", "label device scaler", "label scaler log", "nan log", "nan accumulate=2"])
+@pytest.mark.parametrize(
+    "options", ["label", "label device", "label device scaler", "label scaler log", "nan log", "nan accumulate=2"]
+)
 def test_a_fault_on_one_rank_ends_all_with_one_message(options):
     result = job(options)
     assert (result.returncode != 0, result.messages, result.stderr.count("Traceback")) == (True, 1, 1), result.stderr
@@ -58,9 +60,21 @@ def test_two_nodes_under_torchrun():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
     agents = [
-        subprocess.Popen([*launch, f"--node-rank={node}", JOB, "label", "nodes=2", "devices=1"], env={**os.environ, "PYTHONPATH": str(TESTS)}, stderr=subprocess.PIPE, text=True)
+        subprocess.Popen(
+            [*launch, f"--node-rank={node}", JOB, "label", "nodes=2", "devices=1"],
+            env={**os.environ, "PYTHONPATH": str(TESTS)},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
         for node in range(2)
     ]
     first, second = (agent.communicate(timeout=240)[1] for agent in agents)
@@ -70,7 +84,9 @@ def test_two_nodes_under_torchrun():
     assert "Connection" not in first
 
 
-@pytest.mark.parametrize("options", ["nan log", "nan accumulate=2 device", "nan scaler", "label log", "unreadable accumulate=2"])
+@pytest.mark.parametrize(
+    "options", ["nan log", "nan accumulate=2 device", "nan scaler", "label log", "unreadable accumulate=2"]
+)
 def test_all_ranks_skip_the_same_step(options):
     result = job(f"{options} on_fault=skip")
     first, second = result.ranks
@@ -105,7 +121,10 @@ def test_by_default_a_stall_is_reported_and_the_job_goes_on():
     assert "The odd one out is rank 1." in result.stderr
 
 
-@pytest.mark.parametrize(("doing", "idle", "reported"), [("compiling", 700, False), ("writing a file", 700, False), ("", 5, False), ("", 700, True)])
+@pytest.mark.parametrize(
+    ("doing", "idle", "reported"),
+    [("compiling", 700, False), ("writing a file", 700, False), ("", 5, False), ("", 700, True)],
+)
 def test_slow_work_is_no_stall(doing, idle, reported):
     waiting = {"frames": [], "doing": "at a barrier", "stage": "train", "batches": [0, 3], "idle": 700, "unshared": []}
     assert bool(stall_fault([waiting, waiting | {"doing": doing, "idle": idle}], 600, lenient=True)) == reported

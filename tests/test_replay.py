@@ -120,7 +120,9 @@ def test_a_transient_error_replays_to_the_same_loss_bit_for_bit():
 
 
 def test_the_replay_has_a_time_limit():
-    assert "took longer than its time limit" in last_finding(run(script(SCRIPT), "status", "ReplayGuard(time_limit=0.2)"))
+    assert "took longer than its time limit" in last_finding(
+        run(script(SCRIPT), "status", "ReplayGuard(time_limit=0.2)")
+    )
 
 
 def test_a_model_without_a_source_file_as_in_a_notebook():
@@ -138,7 +140,9 @@ def supervised(fault, **variables):
     return run("-m", "lightning_guard", "run", "--", sys.executable, script(SCRIPT), fault, **variables)
 
 
-@pytest.mark.parametrize(("fault", "number"), [("abort", signal.SIGABRT), ("segfault", signal.SIGSEGV), ("kill", signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("fault", "number"), [("abort", signal.SIGABRT), ("segfault", signal.SIGSEGV), ("kill", signal.SIGKILL)]
+)
 def test_a_hard_death(fault, number):
     result = supervised(fault)
     told = last_finding(result)
@@ -169,7 +173,9 @@ def test_run_passes_on_the_exit_status_in_silence():
 
 def test_run_passes_on_signals():
     command = [sys.executable, "-m", "lightning_guard", "run", "--", sys.executable, script(SCRIPT), "sleep"]
-    with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": str(TESTS)}, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, env={**os.environ, "PYTHONPATH": str(TESTS)}, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
         assert process.stdout.readline() == "asleep\n"
         process.terminate()
         _, errors = process.communicate(timeout=60)

@@ -61,7 +61,9 @@ def test_ctc_length_fires_exactly_where_the_loss_is_infinite(seed):
     joined = torch.cat([row[:n] for row, n in zip(labels, lengths, strict=True)])
     infinite = F.ctc_loss(torch.randn(8, 3, 3).log_softmax(2), labels, frames, lengths, reduction="none").isinf()
     for targets in (labels, joined):
-        (check,) = RULES["ctc-length"].check(Call(targets=targets, target_lengths=lengths, input_lengths=frames, zero_infinity=False))
+        (check,) = RULES["ctc-length"].check(
+            Call(targets=targets, target_lengths=lengths, input_lengths=frames, zero_infinity=False)
+        )
         assert torch.equal(check.bad(), infinite)
 
 
@@ -77,13 +79,22 @@ def test_ctc_labels_count_only_within_their_length(seed):
 
 @pytest.mark.parametrize("value", [0.0, 0.3, 1.0, 2.0, -1e-3, -4.0])
 def test_kl_target_fires_exactly_where_the_loss_is_nan(value):
-    result, faults = watched(lambda: F.kl_div(torch.zeros(1, 2).log_softmax(1), torch.tensor([[0.5, value]]), reduction="sum"))
+    result, faults = watched(
+        lambda: F.kl_div(torch.zeros(1, 2).log_softmax(1), torch.tensor([[0.5, value]]), reduction="sum")
+    )
     assert [fault.rule for fault in faults] == ["kl-target-range"] * math.isnan(result)
 
 
 @pytest.mark.parametrize(
     ("value", "rules"),
-    [(0, []), (1 + 1e-6, []), (1.2, ["target-overshoot"]), (-0.1, ["target-overshoot"]), (-1, ["bce-target-range"]), (255, ["bce-target-range"])],
+    [
+        (0, []),
+        (1 + 1e-6, []),
+        (1.2, ["target-overshoot"]),
+        (-0.1, ["target-overshoot"]),
+        (-1, ["bce-target-range"]),
+        (255, ["bce-target-range"]),
+    ],
 )
 def test_targets_that_torch_does_not_check(value, rules):
     _, faults = watched(lambda: F.binary_cross_entropy_with_logits(torch.zeros(2), torch.tensor([0.5, value])))

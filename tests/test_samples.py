@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 import torch
 from helpers import Model, classify, dataset, fit, line_of, loader, trainer
-from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Dataset, IterableDataset, RandomSampler, Subset, WeightedRandomSampler, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 from lightning_guard import Guard
 
@@ -19,8 +29,12 @@ LOADERS = {
     "weighted": lambda data: DataLoader(data, 8, sampler=WeightedRandomSampler(torch.ones(60), 600)),
     "tensor indices": lambda data: DataLoader(data, batch_sampler=torch.randperm(60).split(7)),
     "batched by the dataset": lambda data: DataLoader(data, None, sampler=BatchSampler(RandomSampler(data), 8, False)),
-    "sorting collate": lambda data: DataLoader(data, 8, shuffle=True, collate_fn=lambda items: default_collate(sorted(items, key=lambda item: item[0][0]))),
-    "filtering collate": lambda data: DataLoader(data, 8, shuffle=True, collate_fn=lambda items: default_collate([item for item in items if item[1] != 0])),
+    "sorting collate": lambda data: DataLoader(
+        data, 8, shuffle=True, collate_fn=lambda items: default_collate(sorted(items, key=lambda item: item[0][0]))
+    ),
+    "filtering collate": lambda data: DataLoader(
+        data, 8, shuffle=True, collate_fn=lambda items: default_collate([item for item in items if item[1] != 0])
+    ),
 }
 
 
@@ -85,7 +99,9 @@ class Files(Dataset):
         return self.data[index]
 
 
-@pytest.mark.parametrize(("options", "name"), [({}, "photos/13.jpg"), ({"sample_name": lambda data, index: f"row {index}"}, "row 13")])
+@pytest.mark.parametrize(
+    ("options", "name"), [({}, "photos/13.jpg"), ({"sample_name": lambda data, index: f"row {index}"}, "row 13")]
+)
 def test_the_index_underneath_and_the_name(options, name):
     data = Subset(ConcatDataset([Files(), Files([13])]), range(25, 40))
     _, error, _ = fit(Guard(**options), train=DataLoader(data, 4))
@@ -139,7 +155,9 @@ def test_a_failure_that_does_not_come_back():
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_sample_that_a_copy_would_mend(workers):
     rows = [np.ones(5, "float32")[:: -1 if index == 6 else 1] for index in range(12)]
-    _, error, _ = fit(Guard(), Model(step=lambda net, batch: net(batch).sum()), DataLoader(rows, 4, num_workers=workers))
+    _, error, _ = fit(
+        Guard(), Model(step=lambda net, batch: net(batch).sum()), DataLoader(rows, 4, num_workers=workers)
+    )
     assert (error.finding.rule, error.finding.samples) == ("collate-error", (6,))
 
 

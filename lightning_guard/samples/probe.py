@@ -103,7 +103,9 @@ def probed(loader: Loader, indices: Sequence[Any], job: Callable[[Loader, Any], 
     with Dice(torch.device("cpu")).forked(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            for result in DataLoader(jobs, sampler=(index for index, _ in zip(indices, drawn, strict=False)), **options, **workers):  # type: ignore[arg-type]
+            for result in DataLoader(
+                jobs, sampler=(index for index, _ in zip(indices, drawn, strict=False)), **options, **workers
+            ):  # type: ignore[arg-type]
                 results.append(result)
         except RuntimeError as error:
             # The worker's death may have interrupted the delivery of the sample before.
