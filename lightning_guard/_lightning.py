@@ -150,6 +150,11 @@ def toggled_off(module: Any) -> dict[Tensor, bool]:
     return dict(module._param_requires_grad_state)
 
 
+def compiler_state(module: Any) -> list[Any]:
+    """What Lightning keeps of `torch.compile` on a module that was compiled as a whole."""
+    return [module._compiler_ctx] if module._compiler_ctx else []
+
+
 def untoggle(module: Any) -> None:
     for parameter, flag in toggled_off(module).items():
         parameter.requires_grad = flag
@@ -254,10 +259,13 @@ def _results(trainer: Any) -> dict[str, Any]:
     return {} if results is None else results
 
 
-def logged_losses(trainer: Any) -> list[Tensor]:
-    """What the last step logged under a name with "loss" in it."""
-    latest = (result._forward_cache for result in _results(trainer).values() if "loss" in result.meta.name.lower())
-    return [value for value in latest if isinstance(value, Tensor)]
+def logged_losses(trainer: Any) -> dict[str, Tensor]:
+    """The running totals of what is logged under a name with "loss" in it."""
+    return {
+        key: result.value
+        for key, result in _results(trainer).items()
+        if result.is_tensor and "loss" in result.meta.name.lower() and result.meta.is_mean_reduction
+    }
 
 
 def logged_state(trainer: Any) -> Callable[[], None]:

@@ -215,12 +215,12 @@ def loader_parts(iterator: Any) -> dict[str, Any]:
     }
 
 
-def dead_workers(iterator: Any) -> Iterator[tuple[list[int], int]]:
-    """For each worker that died, the tickets that it has not delivered and its exit code."""
+def dead_workers(iterator: Any) -> Iterator[tuple[int, list[int], int]]:
+    """For each worker that died, its pid, the tickets that it has not delivered and its exit code."""
     for number, worker in enumerate(getattr(iterator, "_workers", ())):
         waiting = [ticket for ticket, task in outstanding(iterator).items() if task == (number,)]
         if worker.exitcode and waiting:
-            yield waiting, worker.exitcode
+            yield worker.pid, waiting, worker.exitcode
 
 
 # Compilation

@@ -6,6 +6,7 @@ import ctypes
 import os
 import platform
 import re
+import shlex
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -74,7 +75,7 @@ def mixed_libraries() -> Iterator[Fault]:
                 own = min(one_each, key=lambda path: "-packages" not in str(path)).parent
                 advice = (
                     f"{name} opens some parts late, and found another copy first. Before Python starts, run: "
-                    f"export LD_LIBRARY_PATH={own}"
+                    f"export LD_LIBRARY_PATH={shlex.quote(str(own))}"
                 )
             yield _warning("mixed-libraries", problem, advice)
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import warnings
+from functools import partial
 from pathlib import Path
 
 import lightning.pytorch
@@ -39,7 +40,7 @@ class Steps:
     def __init__(self, net=None, step=classify, optimizer=None):
         super().__init__()
         self.net, self.step = nn.Linear(5, 3) if net is None else net, step
-        self.optimizer = optimizer or (lambda parameters: torch.optim.SGD(parameters, lr=0.05, momentum=0.5))
+        self.optimizer = optimizer or partial(torch.optim.SGD, lr=0.05, momentum=0.5)
 
     def training_step(self, batch, batch_idx):
         loss = self.step(self.net, batch)

@@ -92,7 +92,9 @@ class Job(Model):
         return counted
 
     def train_dataloader(self):
-        bad = {"label": {"label": [37]}, "nan": {"nan": [37]}, "everywhere": {"label": [36, 37]}}.get(self.scenario, {})
+        bad = {"label": {"label": [37]}, "nan": {"nan": [37]}, "everywhere": {"label": range(64)}}.get(
+            self.scenario, {}
+        )
         if self.scenario == "lengths":
             return DataLoader(dataset(32 + 16 * self.global_rank), 4, sampler=range(32 + 16 * self.global_rank))
         return DataLoader(

@@ -87,7 +87,13 @@ def test_too_many_skips_in_a_row_stop_the_run():
 def test_a_skipped_validation_batch_stays_out_of_the_logged_mean(kind, anywhere):
     with pytest.warns(GuardWarning, match="Sample: 39"):
         skipped = trainer(Guard(on_fault="skip")).validate(model := Model(), loader(**{kind: [39]}), verbose=False)
-    assert skipped == trainer().validate(model, loader(32), verbose=False)
+    assert skipped == trainer().validate(model, loader(sampler=range(32)), verbose=False)
+
+
+def test_a_nan_that_is_only_logged_is_told_once_though_the_mean_keeps_it(anywhere):
+    with pytest.warns(GuardWarning, match="Sample: 3\n"):
+        trainer(guard := Guard()).validate(Model(), loader(nan=[3]), verbose=False)
+    assert [finding.rule for finding in guard.findings] == ["nonfinite-loss"]
 
 
 class Pair(pl.LightningModule):

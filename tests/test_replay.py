@@ -103,7 +103,9 @@ def test_verdicts_after_the_device_died(fault, verdict, marker):
     assert f"Replay: {verdict}." in told, result.stderr
     assert re.search(r"Run the step again: lightning-guard replay guard/\S+\n$", told)
     assert result.stderr.count("Traceback") == 1
-    assert f"{line_of(marker, 'train.py')} in" in told if marker else "snapshot of step 0, 2 steps older" in told
+    assert (
+        re.search(rf"{line_of(marker, 'train.py')}\b", told) if marker else "snapshot of step 0, 2 steps older" in told
+    )
     assert ("Sample: 20" in told) == (verdict == "data or code")
 
 

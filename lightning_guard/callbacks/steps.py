@@ -167,11 +167,14 @@ class Steps:
             self._updates.before_first_step()
         if training and self._curves is not None:
             self._watcher.on_loss = self._curves.watch()
+        evaluates = self._checks_losses and not training and not self._trainer.predicting
+        totals = _lightning.logged_losses(self._trainer) if evaluates else {}
         try:
             output = self._watched(step, args, record)
-            if self._checks_losses and not training and not self._trainer.predicting:
-                for loss in (loss_of(output), *_lightning.logged_losses(self._trainer)):
-                    self._updates.check_loss(loss)
+            if evaluates:
+                self._updates.check_loss(loss_of(output))
+                for key, total in _lightning.logged_losses(self._trainer).items():
+                    self._updates.check_loss(total, totals.get(key))
             triage.settle(self._updates.faults())
             if self._replays and not self._watcher.waited:  # Or its error would surface in a later step.
                 devices.fetch(torch.zeros((), device=self._device))()

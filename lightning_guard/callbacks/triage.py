@@ -148,7 +148,7 @@ class Triage:
     def rescue(self, error: Exception, source: Source) -> list[Any]:
         """A batch to stand in for one that could not be loaded, if that one is to be skipped."""
         datasets = (getattr(loader, "dataset", None) for loader in _lightning.active_loaders(self._trainer))
-        if any(dataset is source.loader.dataset for dataset in datasets) and not dead_worker():
+        if any(dataset is source.loader.dataset for dataset in datasets) and not dead_worker(error):
             with suppress(Exception):
                 source.fault = failures.load_fault(error, source, self._settings.naming)
                 return failures.stand_in(source) if self._policy.action(source.fault) == SKIP else []

@@ -64,12 +64,13 @@ class Updates:
 
     # Losses
 
-    def check_loss(self, loss: Tensor | None) -> None:
+    def check_loss(self, loss: Tensor | None, before: Tensor | None = None) -> None:
+        """`before` is what a running total was before this step, which is not to blame for an earlier NaN."""
         if loss is not None and (self._watcher.deferred or not math.isfinite(loss.item())):
             value = loss.detach()
             check = Check(
                 value,
-                lambda: ~value.isfinite(),
+                lambda: ~value.isfinite() if before is None else ~value.isfinite() & before.isfinite(),
                 lambda _: (f"The loss is {number(value.sum().item()).replace('nan', 'NaN')}.", ""),
             )
             self._watcher.judge(RULES["nonfinite-loss"], check, site=NOWHERE)

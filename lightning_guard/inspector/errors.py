@@ -20,7 +20,7 @@ def symptom_of(
 ) -> Fault | None:
     """None for an exception that has nothing to do with a step, its batch or the device."""
     module, device = trainer.lightning_module, trainer.strategy.root_device
-    if "DataLoader worker" in str(error) and (death := tracking.dead_worker()):
+    if death := tracking.dead_worker(error):
         return _fatal(failures.worker_fault(*death, naming))
     if source := tracking.failed_source(error):
         return _fatal(source.fault or failures.load_fault(error, source, naming))

@@ -53,22 +53,18 @@ class Agreement:
         return found
 
     def _epoch_end(self, reset: Callable[[], None]) -> None:
-        """Every rank has been through the reductions by now, so each has entered its keys."""
-        for name, site in self.unshared(self._trainer.training):
+        self.compare_keys(self._trainer.training)
+        reset()
+
+    def compare_keys(self, training: bool | None = None) -> None:
+        """For when every rank has entered its keys: after an epoch's reductions, or once a rank has finished."""
+        for name, site in self.unshared(training):
             problem = (
                 f"{name!r} is logged with sync_dist=True on rank {self._exchange.rank}, and not on all ranks.\n"
-                "Lightning averages it with whatever the others log in its place."
+                "Lightning averages it with whatever the others log in its place, or waits for them for ever."
             )
-            self._warn(
-                Fault(
-                    "sync-keys",
-                    problem,
-                    "Log the same keys in the same order on every rank, or drop sync_dist.",
-                    WARNING,
-                    site,
-                )
-            )
-        reset()
+            advice = "Log the same keys in the same order on every rank, or drop sync_dist."
+            self._warn(Fault("sync-keys", problem, advice, WARNING, site))
 
     def count_batches(self) -> None:
         """Compare the epoch's length as soon as it is known: at once, or for a stream at its last batch."""

@@ -50,6 +50,7 @@ class Monitor:
         self._closed, self._heard = threading.Event(), threading.Event()
         self._heard_at = 0.0
         self._leaving = False
+        self._cut_off = False  # Rank 0 has finished. Asking a store that is gone fills the screen.
         self._read = 0
         self._moved = 0, time.monotonic()  # The number of steps, and when it last changed.
         self._called_at = time.monotonic()
@@ -62,10 +63,21 @@ class Monitor:
         self._thread.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         self._closed.set()
         self._thread.join(_ANSWER)
         self._stack.close()
+        if error is None and not self._cut_off:
+            self._take_leave()
+
+    def _take_leave(self) -> None:
+        """Tell any rank that still waits for this one. The store may go with rank 0, so that one leaves last."""
+        exchange = self._exchange
+        if exchange.rank == 0 or exchange.first("finished"):
+            exchange.announce(finished=True, sender=exchange.rank)
+        exchange.add("gone")
+        if exchange.rank == 0:
+            self._await_count("gone", exchange.size)
 
     def _warn(self, fault: Fault) -> None:
         if self._policy.action(fault) != IGNORE:
@@ -111,7 +123,7 @@ class Monitor:
         now = time.monotonic()
         if self.steps != self._moved[0]:
             self._moved = self.steps, now
-        posted = self._exchange.count("news")
+        posted = 0 if self._cut_off else self._exchange.count("news")
         while posted is not None and self._read < posted and (news := self._exchange.get(f"news/{self._read + 1}")):
             self._read += 1
             self._hear(news)
@@ -128,6 +140,12 @@ class Monitor:
             self.agreement.ended = news["batches"]
         elif news["sender"] == self._exchange.rank:
             return
+        elif "finished" in news:
+            self.agreement.compare_batches()
+            self.agreement.compare_keys()
+            if news["sender"] == 0:
+                self._cut_off = True
+                self._exchange.add("gone")
         elif "roll" in news:
             self._called_at = time.monotonic()
             self._answer(news["roll"])

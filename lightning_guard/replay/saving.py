@@ -79,7 +79,13 @@ class Capsules:
                 optimizer.state = defaultdict(dict)
             model = {"module": module, "datamodule": datamodule, "optimizers": optimizers}
             holders = [*module.modules(), *filter(None, [datamodule])]
-            return Packed(model, names, map(id, (trainer, *trainer.loggers)), holders, _lightning.toggled_off(module))
+            return Packed(
+                model,
+                names,
+                map(id, (trainer, *trainer.loggers, *_lightning.compiler_state(module))),
+                holders,
+                _lightning.toggled_off(module),
+            )
 
         model = packed(with_state=alive)
         if model.nbytes > most:

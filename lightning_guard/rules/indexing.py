@@ -51,8 +51,8 @@ def _indices(call: Call, slot: tuple[str] | tuple[str, int], index: Tensor, dim:
     "index-range",
     "IndexGuard",
     asserts="""index index_put index_put_ index_select index_add index_add_ index_copy index_copy_ index_fill
-    index_fill_ index_reduce index_reduce_ gather scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_
-    take put put_""",
+    index_fill_ index_reduce index_reduce_ gather scatter scatter_ scatter_add scatter_add_ scatter_reduce
+    scatter_reduce_ take put put_""",
 )
 def index_range(call: Call) -> Iterator[Check]:
     """An index is outside the dimension that it indexes."""

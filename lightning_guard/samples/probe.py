@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -83,29 +84,32 @@ def unchanged(value: Any) -> Any:
     return value
 
 
+def _patiently(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Torch looks for a dead worker only when a wait times out, so each wait is short."""
+    results, since = iter(loader), time.monotonic()
+    while True:
+        try:
+            yield next(results)
+            since = time.monotonic()
+        except StopIteration:
+            return
+        except RuntimeError as error:
+            if "timed out" not in str(error) or time.monotonic() > since + _PATIENCE:
+                raise
+
+
 def probed(loader: Loader, indices: Sequence[Any], job: Callable[[Loader, Any], Any] = load) -> list[Any]:
     """The result of `job` for each index, or a `Failure`. A sample that kills the worker ends the list."""
     jobs, results, drawn = Jobs(loader, job), [], count()
-    workers: dict[str, Any] = {}
+    sampler = (index for index, _ in zip(indices, drawn, strict=False))
+    options: dict[str, Any] = {"worker_init_fn": jobs.start_worker, "generator": torch.Generator()}
     if loader.start_method:
-        workers = {
-            "num_workers": 1,
-            "prefetch_factor": 1,
-            "timeout": _PATIENCE,
-            "multiprocessing_context": loader.start_method,
-        }
-    options = {
-        "batch_size": None,
-        "collate_fn": unchanged,
-        "worker_init_fn": jobs.start_worker,
-        "generator": torch.Generator(),
-    }
+        options |= {"num_workers": 1, "prefetch_factor": 1, "timeout": 0.2}
+        options |= {"multiprocessing_context": loader.start_method}
     with Dice(torch.device("cpu")).forked(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            for result in DataLoader(
-                jobs, sampler=(index for index, _ in zip(indices, drawn, strict=False)), **options, **workers
-            ):  # type: ignore[arg-type]
+            for result in _patiently(DataLoader(jobs, None, sampler=sampler, collate_fn=unchanged, **options)):
                 results.append(result)
         except RuntimeError as error:
             # The worker's death may have interrupted the delivery of the sample before.

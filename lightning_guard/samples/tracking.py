@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import re
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -156,10 +157,12 @@ def failed_source(error: BaseException) -> Source | None:
     return next((source for raised, source in failures if raised == id(error)), None)
 
 
-def dead_worker() -> tuple[Source, int] | None:
-    """What a worker was loading when it died, and its exit code. Torch raises that wherever the main process is."""
-    for iterator, feed in list(_feeds.items()):
-        for tickets, code in _torch.dead_workers(iterator):
-            drawn = [index for ticket in tickets for index in Source(feed.loader, feed.drawn.get(ticket)).indices or ()]
-            return Source(feed.loader, drawn or None), code
+def dead_worker(error: BaseException) -> tuple[Source, int] | None:
+    """If this is the error of a worker's death, what it was loading and its exit code. It may be raised anywhere."""
+    named = re.match(r"DataLoader worker \(pid\S* ([\d, ]+)\)", str(error))
+    for iterator, feed in list(_feeds.items()) if named else ():
+        for pid, tickets, code in _torch.dead_workers(iterator):
+            if named and str(pid) in named[1].split(", "):
+                drawn = (Source(feed.loader, feed.drawn.get(ticket)).indices or () for ticket in tickets)
+                return Source(feed.loader, [index for indices in drawn for index in indices] or None), code
     return None

@@ -259,8 +259,8 @@ def _reports(source: DataLoader[Any], examiner: Examiner) -> Iterator[tuple[Sequ
                 for chunk, report in zip(chunks(start), reports, strict=True):
                     start += step
                     yield chunk, report
-            except RuntimeError:
-                if not (death := tracking.dead_worker()):
+            except RuntimeError as error:
+                if not (death := tracking.dead_worker(error)):
                     raise
                 fault = failures.worker_fault(
                     Source(replace(loader, batched=True), list(death[0].drawn or ())), death[1], Naming()
