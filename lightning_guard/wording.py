@@ -41,7 +41,7 @@ def size(count: float) -> str:
 
 def summary(error: BaseException) -> str:
     """An exception's type and the start of its text."""
-    text = "\n".join(str(error).strip().splitlines()[:2])[:400]
+    text = "\n".join(str(error).strip().splitlines()[:2])[:400].rstrip()
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 

@@ -165,6 +165,8 @@ def main(scenario, *options):
     runner = trainer(
         *callbacks,
         strategy=given.get("strategy", "ddp"),
+        accelerator=given.get("accelerator", "cpu"),
+        sync_batchnorm="sync_batchnorm" in options,
         devices=int(given.get("devices", 2)),
         num_nodes=int(given.get("nodes", 1)),
         accumulate_grad_batches=int(given.get("accumulate", 1)),

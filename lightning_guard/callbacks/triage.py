@@ -225,6 +225,8 @@ class Triage:
                 "Running the step again did not show it. "
                 "Look at hooks, clipping, compiled code and state that the step changes."
             )
+        elif self._reruns and symptom.rule == "step-error":
+            symptom.advice = "Running the step again, eagerly and without its update, did not raise it."
         return symptom
 
     def spoiled_weights(self, fresh_optimizer: Any = None) -> Fault | None:

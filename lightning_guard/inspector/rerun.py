@@ -66,6 +66,10 @@ class Rerun:
         self._tracer: Tracer | None = None
         self._symptom: Fault | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker may get the Trainer along with a dataset, and with it the methods that stand in here."""
+        return {}
+
     def __enter__(self) -> Rerun:
         with ExitStack() as stack:
             for context in (

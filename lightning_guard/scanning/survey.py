@@ -151,16 +151,8 @@ class Survey:
                     f"With {batching}, the last batch of each epoch holds {counted(batching.last, 'sample')}. "
                     "With more, the step passes."
                 )
-                faults = [fault for fault in faults if fault.key != short.key or fault.samples]
-                faults.append(
-                    replace(
-                        short,
-                        rule="short-batch",
-                        severity=ERROR,
-                        data=data,
-                        advice="Pass drop_last=True to the DataLoader.",
-                    )
-                )
+                advice = "Pass drop_last=True to the DataLoader."
+                faults.append(replace(short, rule="short-batch", severity=ERROR, data=data, advice=advice))
         return [fault.finding() for fault in faults if self._policy.action(fault) != IGNORE]
 
     def _summed_up(self, cause: _Cause, loader: Loader, total: int, batching: Batching | None) -> Fault:
@@ -204,38 +196,24 @@ def _length(source: DataLoader[Any]) -> int | None:
     return None
 
 
+def _ended(fault: Fault, why: str = "") -> tuple[None, Report]:
+    return None, Report(0, [(None, replace(fault, advice=lines(fault.advice, f"{why}The scan ended here.")))])
+
+
 def _reports(source: DataLoader[Any], examiner: Examiner) -> Iterator[tuple[Sequence[Any] | None, Report]]:
     loader = examiner.loader
     workers = {
         name: getattr(source, name) for name in ("num_workers", "prefetch_factor", "multiprocessing_context", "timeout")
     }
     if not loader.indexable:
+        workers |= {"collate_fn": examiner.examine, "worker_init_fn": source.worker_init_fn}
         try:
-            yield from (
-                (None, report)
-                for report in DataLoader(
-                    source.dataset,
-                    source.batch_size,
-                    collate_fn=examiner.examine,
-                    worker_init_fn=source.worker_init_fn,
-                    **workers,
-                )
-            )
+            yield from ((None, report) for report in DataLoader(source.dataset, source.batch_size, **workers))
         except Exception as error:
             fault = failures.load_fault(error, Source(loader, None), Naming())
-            yield (
-                None,
-                Report(
-                    0,
-                    [
-                        (
-                            None,
-                            replace(fault, advice="A stream cannot go on after an exception, so the scan ended here."),
-                        )
-                    ],
-                ),
-            )
+            yield _ended(fault, "A stream cannot go on after an exception. ")
         return
+    workers |= {"collate_fn": unchanged, "worker_init_fn": examiner.start_worker}
     indices, step = _indices(source), loader.batch_size or (8 if loader.batched else 1)
     start, deadly = 0, set[Any]()
 
@@ -245,16 +223,7 @@ def _reports(source: DataLoader[Any], examiner: Examiner) -> Iterator[tuple[Sequ
 
     while start < len(indices):
         with tracking.TRACKING if source.num_workers else ExitStack():
-            reports = iter(
-                DataLoader(
-                    examiner,
-                    None,
-                    sampler=chunks(start),
-                    collate_fn=unchanged,
-                    worker_init_fn=examiner.start_worker,
-                    **workers,
-                )
-            )  # type: ignore[arg-type]
+            reports = iter(DataLoader(examiner, None, sampler=chunks(start), **workers))
             try:
                 for chunk, report in zip(chunks(start), reports, strict=True):
                     start += step
@@ -266,7 +235,7 @@ def _reports(source: DataLoader[Any], examiner: Examiner) -> Iterator[tuple[Sequ
                     Source(replace(loader, batched=True), list(death[0].drawn or ())), death[1], Naming()
                 )
                 if not fault.samples:
-                    yield None, Report(0, [(None, replace(fault, advice=lines(fault.advice, "The scan ended here.")))])
+                    yield _ended(fault)
                     return
                 deadly.update(fault.samples)
                 yield fault.samples, Report(1, [(0, fault)])

@@ -53,9 +53,13 @@ class ModelTrial:
             fault = self._rerun.attempt(record, None) or fault
         return fault and dataclasses.replace(fault, values=None, bad=None)
 
+    def _filled(self, sound: Sequence[tuple[int, Any]]) -> list[Any]:
+        """The samples, repeated to the usual size, so that a batch is not blamed for being short."""
+        return [sound[place % len(sound)][1] for place in range(max(self._loader.batch_size or 1, len(sound)))]
+
     def faults(self, sound: Sequence[tuple[int, Any]]) -> Iterator[tuple[int | None, Fault]]:
         """Each with the position of its sample, or None if it is the code's."""
-        samples = [sample for _, sample in sound]
+        samples = self._filled(sound)
         fault = self.fault_of(samples)
         yield from ((None, dataclasses.replace(each, values=None, bad=None)) for each in self._rerun.lens.warnings)
         if fault is None:
@@ -66,9 +70,7 @@ class ModelTrial:
             yield from guilty
 
     def _guilty(self, suspects: Sequence[tuple[int, Any]]) -> Iterator[tuple[int, Fault]]:
-        """Samples are repeated to the usual size, so that a batch is not blamed for being short."""
-        size = max(self._loader.batch_size or 1, len(suspects))
-        fault = self.fault_of([suspects[place % len(suspects)][1] for place in range(size)])
+        fault = self.fault_of(self._filled(suspects))
         if fault is not None and len(suspects) == 1:
             yield suspects[0][0], fault
         elif fault is not None:
