@@ -1,0 +1,1 @@
+"""What the guard costs: `python -m benchmarks`. docs/performance.md has the method and the figures."""
