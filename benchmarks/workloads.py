@@ -92,7 +92,7 @@ def graph() -> Workload:
         return F.cross_entropy(net[-1](x)[batch["labelled"]], batch["y"])
 
     net = nn.ModuleList([*(nn.Linear(32, 32) for _ in range(6)), nn.Linear(32, 7)])
-    shapes = {"edges": (300, (2, 1200)), "labelled": (300, (100,)), "y": (7, (100,))}
+    shapes = {"edges": (300, (2, 2400)), "labelled": (300, (100,)), "y": (7, (100,))}
     samples = [{"x": torch.randn(300, 32)} | {k: torch.randint(*v) for k, v in shapes.items()} for _ in range(32)]
     return Workload(Task(net, loss), samples, None)
 
@@ -129,7 +129,7 @@ def compiled() -> Workload:
 
 
 def validation() -> Workload:
-    workload = transformer(24)
+    workload = transformer(44)
     workload.validates = True
     return workload
 

@@ -132,7 +132,7 @@ def active_loaders(trainer: Any) -> list[Any]:
 
 def accumulating(trainer: Any) -> bool:
     """Whether more batches will add to the gradients of this one."""
-    return bool(trainer.fit_loop._should_accumulate())
+    return trainer.accumulate_grad_batches != 1 and trainer.fit_loop._should_accumulate()
 
 
 def count_step(trainer: Any) -> None:

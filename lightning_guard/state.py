@@ -24,29 +24,40 @@ _SMALL_BUFFER = 2**16  # Elements. Larger ones are mostly constant masks and tab
 _MOST_BUFFER_BYTES = 256 * 2**20
 
 
+def _memory(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
+
+
+_PYTHON_TWISTER = _memory(id(random.random.__self__) + object.__basicsize__, _TWISTER_BYTES)  # type: ignore[attr-defined]
+
+
 class Dice:
-    """Reads and sets the random state of Python, NumPy, torch and one device."""
+    """Reads and sets the random state of Python, NumPy, torch and one device.
+
+    Asking Python and NumPy takes a third of the guard's time in a small step, and few steps draw from them. So each
+    is asked again only if its generator's bytes have changed, or if it holds a normal deviate for the next draw.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._backend = None if device.type == "cpu" else getattr(torch, device.type, None)
-        self._twister = b""
+        self._python: Any = None
         self._numpy: Any = None
+        self._generator: Any = None
+        self._python_bytes = self._numpy_bytes = b""
 
     def state(self) -> RandomState:
-        state = {"python": random.getstate(), "numpy": self._numpy_state(), "torch": torch.get_rng_state()}
+        if (now := _PYTHON_TWISTER.raw) != self._python_bytes or self._python[2] is not None:
+            self._python_bytes, self._python = now, random.getstate()
+        if (generator := np.random.get_bit_generator()) is not self._generator:  # type: ignore[attr-defined]
+            size = _TWISTER_BYTES * isinstance(generator, np.random.MT19937)
+            self._generator, self._twister = generator, _memory(generator.ctypes.state_address, size)
+        if not (now := self._twister.raw) or now != self._numpy_bytes or self._numpy["has_gauss"]:
+            self._numpy_bytes, self._numpy = now, np.random.get_state(legacy=False)
+        state = {"python": self._python, "numpy": self._numpy, "torch": torch.default_generator.get_state()}
         if self._backend is not None:
             state[self._device.type] = self._backend.get_rng_state(self._device)
         return state
-
-    def _numpy_state(self) -> Any:
-        # Asking NumPy takes longer than all else that the guard does in a small step, and few steps draw from it.
-        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        is_twister = isinstance(generator, np.random.MT19937)
-        twister = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) if is_twister else b""
-        if not twister or twister != self._twister or self._numpy["has_gauss"]:
-            self._twister, self._numpy = twister, np.random.get_state(legacy=False)
-        return self._numpy
 
     def restore(self, state: RandomState) -> None:
         random.setstate(state["python"])

@@ -87,6 +87,7 @@ class Watcher:
         self.policy, self.device = policy, device
         self.deferred = devices.asynchronous(device)
         self.prevent = prevent or self.deferred
+        self._on_cuda = device.type == "cuda"
         self.busy = False
         self.waited = False  # For the device, since `start`.
         self.on_loss: Callable[[Call], None] | None = None
@@ -156,7 +157,7 @@ class Watcher:
             return False
         if self.intercepted(keyset) or _torch.is_tracing():
             return False
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if self._on_cuda and torch.cuda.is_current_stream_capturing():
             return False
         return not (self.prevent and _torch.is_generated_call(sys._getframe(1).f_back))
 

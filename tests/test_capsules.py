@@ -57,6 +57,11 @@ def test_compiled_models(how):
     assert b"torch._dynamo" not in (folder / "model.pkl").read_bytes()
 
 
+def test_a_parametrized_layer():
+    model = Model(torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(5, 3)))
+    assert torch.equal(restored(saved(model=model))["module"].net.weight, model.net.weight)
+
+
 def test_awkward_attributes():
     model = Model(nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5), nn.Linear(5, 3)))
     model.net[1].weight = model.net[0].weight

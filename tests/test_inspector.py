@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_guard import Guard
+from lightning_guard.state import Dice
 
 
 def logarithm(x):
@@ -79,6 +80,17 @@ def test_a_nan_that_depends_on_random_draws_comes_back():
     _, error, _ = fit(Guard(), Model(step=step), max_epochs=50)
     assert error.finding.location.endswith(line_of("random"))
     assert error.finding.samples == ()
+
+
+def test_the_cached_random_state_is_always_the_real_one():
+    dice, choose = Dice(torch.device("cpu")), random.Random(0).choice
+    draws = [random.random, lambda: random.gauss(0, 1), np.random.rand, np.random.randn, lambda: None]
+    draws += [lambda: random.seed(1), lambda: np.random.seed(1), lambda: random.getrandbits(32)]
+    for _ in range(1000):
+        choose(draws)()
+        cached = dice.state()
+        assert cached["python"] == random.getstate()
+        np.testing.assert_equal(cached["numpy"], np.random.get_state(legacy=False))
 
 
 def test_a_step_that_changes_its_batch_in_place():

@@ -133,7 +133,7 @@ def test_a_healthy_run_gives_no_finding_and_the_same_weights(build):
 )
 def test_the_usual_mistake(build, rule, marker, facts, anywhere):
     finding = tuned(build, True, Guard())[2].finding
-    print(finding)
+    assert finding.capsule, str(finding)
     assert (finding.rule, finding.samples) == (rule, (GUILTY,)), str(finding)
     assert finding.location.endswith(line_of(marker))
     assert all(fact in str(finding) for fact in facts), str(finding)

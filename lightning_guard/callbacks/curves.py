@@ -29,6 +29,7 @@ class Curves:
         self._ranges: defaultdict[str, tuple[MinMetric, MaxMetric]] = defaultdict(
             lambda: (MinMetric(sync_on_compute=False), MaxMetric(sync_on_compute=False))
         )
+        self._latest: dict[str, float] = {}
         self._epoch = trainer.current_epoch
         self._seen: list[tuple[str, Tensor]] | None = None
 
@@ -56,17 +57,19 @@ class Curves:
             return
         if self._epoch != self._trainer.current_epoch:
             self._epoch = self._trainer.current_epoch
+            self._latest.clear()
             for pair in self._ranges.values():
                 pair[0].reset()
                 pair[1].reset()
-        values = {}
         for name, ends in self._seen:
             for metric, suffix, end in zip(self._ranges[name], ("min", "max"), ends.tolist(), strict=True):
-                if math.isfinite(end):
+                key, sign = f"{name}_{suffix}", 1 if suffix == "max" else -1
+                # An update takes a tenth of a small step, so it is left out where it would change nothing.
+                if math.isfinite(end) and sign * end > sign * self._latest.get(key, -sign * math.inf):
                     metric.update(end)
-                    values[f"{name}_{suffix}"] = metric.compute().item()
+                    self._latest[key] = metric.compute().item()
         self._seen = None
-        self._send(values)
+        self._send(self._latest.copy())
 
     def close(self) -> None:
         if self._counts != self._logged:

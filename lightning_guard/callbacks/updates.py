@@ -168,7 +168,7 @@ class Updates:
             (name, p.grad) for name, p in self._module.named_parameters() if id(p) in owned and p.grad is not None
         )
         names = [name for name, gradient in gradients if not _torch.dense_part(gradient).isfinite().all()]
-        problem = f"Gradients are not finite in {counted(len(names), 'parameter')}: {listed(names, 2)}."
+        problem = f"Gradients are not finite in {counted(len(names), 'parameter')}: {listed(names, 1)}."
         if self._scaler is not None:
             problem += (
                 f" The GradScaler skips step after step, and its scale is down to {number(self._scaler.get_scale())}."

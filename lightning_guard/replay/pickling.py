@@ -14,6 +14,7 @@ import cloudpickle
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_guard import _torch
@@ -61,6 +62,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(value, type) and (plain := _torch.uncompiled(value)) is not value:
             self.compiled = True
             return operator.getitem, ([plain], 0)
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # Its own __getstate__ refuses.
+            return object.__new__, (type(value),), vars(value)
         if type(value) is CodeType:  # cloudpickle blanks the name of its file, and a replay is about naming lines.
             make, arguments = self.dispatch_table[CodeType](value)
             return make, tuple(value.co_filename if type(a) is str and a == "<dynamic-code>" else a for a in arguments)

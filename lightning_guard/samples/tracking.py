@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -80,6 +81,7 @@ class _Feed:
     """What one iterator has drawn and delivered."""
 
     def __init__(self, iterator: Any) -> None:
+        self.iterator = weakref.ref(iterator, partial(_feeds.pop, id(iterator)))
         self.loader = Loader(**_torch.loader_parts(iterator))
         self.indexable = self.loader.indexable
         self.drawn: dict[int, Any] = {}
@@ -95,14 +97,14 @@ class _Feed:
         return Source(self.loader, None)
 
 
-_feeds: weakref.WeakKeyDictionary[Any, _Feed] = weakref.WeakKeyDictionary()
+_feeds: dict[int, _Feed] = {}  # By the iterator's id, for as long as it lives. A weak dictionary is slow to go through.
 
 # Each may answer a failed load with a batch to stand in for it, in a list of one.
 rescuers: list[Callable[[Exception, Source], list[Any]]] = []
 
 
 def _feed(iterator: Any) -> _Feed:
-    return _feeds.get(iterator) or _feeds.setdefault(iterator, _Feed(iterator))
+    return _feeds.get(id(iterator)) or _feeds.setdefault(id(iterator), _Feed(iterator))
 
 
 def _on_draw(iterator: Any, ticket: int, index: Any) -> None:
@@ -136,8 +138,7 @@ TRACKING = Shared(lambda: _torch.loaders_observed(_on_draw, _on_next))
 
 def sources_of(batch: Any) -> list[Source]:
     """The loaders that a batch came from. Each delivery is given out once."""
-    feeds = [feed for feed in list(_feeds.values()) if feed.ready]
-    return _claimed(batch, feeds, ()) if feeds else []
+    return _claimed(batch, list(_feeds.values()), ())
 
 
 def _claimed(part: Any, feeds: list[_Feed], path: tuple[str, ...]) -> list[Source]:
@@ -147,7 +148,8 @@ def _claimed(part: Any, feeds: list[_Feed], path: tuple[str, ...]) -> list[Sourc
                 del feed.ready[position]
                 source.path = path
                 return [source]
-    held = children(part) if isinstance(part, (dict, list, tuple)) and len(path) < 3 else {}
+    combines = isinstance(part, (dict, list, tuple)) and len(path) < 3 and any(feed.ready for feed in feeds)
+    held = children(part) if combines else {}
     return [source for key, child in held.items() for source in _claimed(child, feeds, (*path, key))]
 
 
@@ -160,8 +162,8 @@ def failed_source(error: BaseException) -> Source | None:
 def dead_worker(error: BaseException) -> tuple[Source, int] | None:
     """If this is the error of a worker's death, what it was loading and its exit code. It may be raised anywhere."""
     named = re.match(r"DataLoader worker \(pid\S* ([\d, ]+)\)", str(error))
-    for iterator, feed in list(_feeds.items()) if named else ():
-        for pid, tickets, code in _torch.dead_workers(iterator):
+    for feed in list(_feeds.values()) if named else ():
+        for pid, tickets, code in _torch.dead_workers(feed.iterator()):
             if named and str(pid) in named[1].split(", "):
                 drawn = (Source(feed.loader, feed.drawn.get(ticket)).indices or () for ticket in tickets)
                 return Source(feed.loader, [index for indices in drawn for index in indices] or None), code
