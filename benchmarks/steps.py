@@ -18,7 +18,7 @@ from benchmarks.tools import MAIN, TOOLS
 from benchmarks.workloads import WORKLOADS, Workload
 
 _WARM_UP = 2  # Steps.
-_RUN_SECONDS = 0.25
+_RUN_SECONDS = 0.15
 LONG_RUN_SECONDS = 12  # Long enough for snapshots.
 
 

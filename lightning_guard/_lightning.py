@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ STEP_HOOKS = {
     "test": "test_step",
     "predict": "predict_step",
 }
+_EVERY_STEP = re.compile(r"on_\w+_(batch_start|batch_end|backward|zero_grad|optimizer_step)")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 if TYPE_CHECKING or importlib.util.find_spec("lightning") is None:
@@ -77,6 +79,17 @@ def epoch_end_wrapped(trainer: Any, wrapper: Callable[..., Any]) -> Any:
     return wrapped(trainer._logger_connector, "reset_results", wrapper)
 
 
+@contextmanager
+def hooks_skipped(callback: Any, idle: Any) -> Iterator[None]:
+    """Spare Lightning the calls, on every step, of hooks that do nothing: its own defaults, and `idle`."""
+    with ExitStack() as stack:
+        for name in filter(_EVERY_STEP.fullmatch, vars(pytorch_lightning.Callback)):
+            hook = getattr(getattr(callback, name), "__func__", None)
+            if hook is not None and hook in (idle, getattr(Callback, name)):
+                stack.enter_context(replaced(callback, name, None))
+        yield
+
+
 # Steps
 
 
@@ -107,12 +120,12 @@ def transfer_owners(trainer: Any) -> list[Any]:
     return [owner for owner in owners if any(overridden(hook, owner) for hook in _TRANSFER_HOOKS)]
 
 
-def position(trainer: Any) -> tuple[int, int]:
-    """The numbers of the dataloader and of the batch that the running loop is at."""
-    if trainer.training:
-        return 0, trainer.fit_loop.epoch_loop.batch_progress.current.processed
+def position(trainer: Any) -> tuple[str, int, int]:
+    """The stage, and the numbers of the dataloader and of the batch, that the running loop is at."""
+    if (stage := trainer.state.stage._value_) == "train":
+        return stage, 0, trainer.fit_loop.epoch_loop.batch_progress.current.processed
     cursor = trainer._active_loop._data_fetcher.iterator._iterator
-    return cursor._iterator_idx, max(cursor._idx - 1, 0)
+    return stage, cursor._iterator_idx, max(cursor._idx - 1, 0)
 
 
 def batches_begun(trainer: Any) -> int:

@@ -45,8 +45,12 @@ def mapped(batch: Any, change: Callable[[Tensor], Any]) -> Any:
     return copy.deepcopy(batch, {id(tensor): change(tensor) for _, tensor in tensors(batch)})
 
 
+def twin(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def cloned(batch: Any) -> Any:
-    return mapped(batch, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
+    return mapped(batch, twin)
 
 
 def field_name(path: str) -> str:
@@ -62,10 +66,14 @@ def shapes(value: Any) -> str:
 def nbytes(value: Any) -> int:
     """The size of a batch's tensors. It is asked on every step, so the usual containers come first."""
     kind = type(value)
-    if kind is Tensor:
-        return value.numel() * value.itemsize  # type: ignore[no-any-return]
-    if kind is list or kind is tuple or kind is dict:
-        if kind is not dict and value and isinstance(value[0], (str, int, float)):
-            return 0
-        return sum(map(nbytes, value.values() if kind is dict else value))
-    return sum(tensor.numel() * tensor.itemsize for _, tensor in tensors(value))
+    if kind is not list and kind is not tuple and kind is not dict:
+        return sum(tensor.numel() * tensor.itemsize for _, tensor in tensors(value))
+    total = 0
+    for part in value.values() if kind is dict else value:
+        if type(part) is Tensor:
+            total += part.numel() * part.itemsize
+        elif type(part) not in (str, int, float):
+            total += nbytes(part)
+        elif kind is list:  # It may hold thousands of them.
+            break
+    return total

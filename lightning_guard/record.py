@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,9 +21,10 @@ from lightning_guard.wording import size
 _COST_SHARE = 0.002  # Of the run's time, for snapshots.
 _LEAST_INTERVAL = 5.0
 _MOST_ON_CPU = 64 * 2**20  # A CPU cannot die, so a second copy of its weights must stay small.
+_COPIES: dict[str, Callable[[Tensor], Tensor]] = {"values": batches.twin, "layout": lambda tensor: tensor}
 
 
-@dataclass
+@dataclass(slots=True)
 class Record:
     """One batch as the loader gave it, and what else its step started from."""
 
@@ -50,13 +51,7 @@ class Recorder:
     def record(self, batch: Any, stage: str, dataloader: int, number: int) -> Record:
         changes = self._changes.get((stage, dataloader), "values")
         try:
-            kept = (
-                batches.cloned(batch)
-                if changes == "values"
-                else batches.mapped(batch, lambda t: t)
-                if changes
-                else batch
-            )
+            kept = batches.mapped(batch, _COPIES[changes]) if changes else batch
         except (TypeError, RuntimeError, copy.Error):  # It holds something that cannot be copied.
             kept, self._changes[stage, dataloader] = batch, ""
         return Record(kept, stage, sources_of(batch), dataloader, number)

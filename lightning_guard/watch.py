@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ def _kernel(op: Any, key: str) -> Shared:
             watcher = _current.watcher
             if watcher is None and _in_backward and _torch.in_backward():
                 watcher = _in_backward[-1]
-            if watcher is None or watcher.busy or not watcher.wants(name, keyset):
+            if watcher is None or watcher.busy or watcher.knows(name, args) or not watcher.wants(name, keyset):
                 return original(keyset, *args, **kwargs)
             call = Call(defaults)
             call.update(zip(defaults, args, strict=False), **kwargs)
@@ -96,6 +96,9 @@ class Watcher:
             for op in (*rule.silent, *(rule.asserts if self.prevent or rule.part == "LossGuard" else ())):
                 wanted = self.prevent or op in rule.silent
                 self._rules.setdefault(op, []).extend([rule] * wanted)
+        self._by_code_alone = {
+            op for op, rules in self._rules.items() if rules and all(rule.once or rule.soft_targets for rule in rules)
+        }
         self._kernels, self._key = ExitStack(), ""
         self._outer: Watcher | None = None
         self._faults: list[Fault] = []
@@ -152,6 +155,14 @@ class Watcher:
 
     # Checking
 
+    def knows(self, op: str, args: Sequence[Any]) -> bool:
+        """Whether this is a loss on integer labels that has been looked at before, with nothing left to check."""
+        if op not in self._by_code_alone or self.on_loss is not None or args[1].is_floating_point():
+            return False
+        known = _place(op, self._calls + 1, args[0]) in self._seen
+        self._calls += known
+        return known
+
     def wants(self, op: str, keyset: Any) -> bool:
         if op not in self._rules and (self._activated is None or op not in _ACTIVATIONS):
             return False
@@ -193,7 +204,7 @@ class Watcher:
 
     def _is_new(self, call: Call) -> bool:
         scores = call["log_probs" if call.op == "ctc_loss" else "self"]
-        key = (call.op, self._calls, scores.ndim, type(scores.grad_fn))
+        key = _place(call.op, self._calls, scores)
         if key in self._seen or len(self._seen) > _MOST_SEEN or not scores.numel():
             return False
         self._seen.add(key)
@@ -305,6 +316,11 @@ class Watcher:
                 if multiclass and isinstance(metric, Metric):
                     stack.enter_context(replaced(metric, "update", _watched_update(metric, metric.update)))
             yield
+
+
+def _place(op: str, number: int, scores: Tensor) -> tuple[Any, ...]:
+    """Tells the losses of a step apart, more cheaply than their lines would."""
+    return op, number, scores.ndim, type(scores.grad_fn)
 
 
 def _watched_update(metric: Metric, update: Callable[..., None]) -> Callable[..., None]:

@@ -55,7 +55,11 @@ class Part(_lightning.Callback):
         callbacks = [callback for callback in trainer.callbacks if isinstance(callback, Part)]
         if self is callbacks[0]:
             self._close()
-            self._session = Session(trainer, settings_of(callbacks), lambda: self in trainer.callbacks)
+            settings = settings_of(callbacks)
+            self._session = Session(trainer, settings, lambda: self in trainer.callbacks)
+            for callback in callbacks:
+                idle = None if callback is self and settings.contract.terms else Part.on_train_batch_start
+                self._session.hold(_lightning.hooks_skipped(callback, idle))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._session is not None:
@@ -71,7 +75,7 @@ class Part(_lightning.Callback):
             self._session = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None}
+        return {name: value for name, value in vars(self).items() if not name.startswith("on_")} | {"_session": None}
 
     # The first of the callbacks checks the contract for all, so that it is checked once.
 

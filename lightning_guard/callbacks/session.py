@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 from lightning_guard import _lightning, compiling, environment
@@ -53,6 +53,10 @@ class Session:
             finally:
                 self._steps = None
             return result
+
+    def hold(self, context: AbstractContextManager[Any]) -> None:
+        """Enter a context for the length of the session."""
+        self._stack.enter_context(context)
 
     def check_batch(self, batch: Any) -> None:
         if self._steps is not None:

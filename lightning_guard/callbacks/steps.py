@@ -103,7 +103,7 @@ class Steps:
         trainer = self._trainer
         if self._triage.busy:
             return convert(batch)
-        record = self._record = self._recorder.record(batch, trainer.state.stage.value, *_lightning.position(trainer))
+        record = self._record = self._recorder.record(batch, *_lightning.position(trainer))
         if self._transforms:
             record.before_transfer = self._dice.state()
         self._triage.arriving = record
@@ -113,7 +113,8 @@ class Steps:
     def _begin(self, record: Record | None) -> Lane:
         """Enter a batch in its window, unless it is there already."""
         triage = self._triage
-        lane = triage.lane = self._train if self._trainer.training else self._eval
+        training = self._trainer.training if record is None else record.stage == "train"
+        lane = triage.lane = self._train if training else self._eval
         if record is not None and triage.arriving is not record:
             return lane
         if not lane.open:
@@ -175,7 +176,8 @@ class Steps:
                 self._updates.check_loss(loss_of(output))
                 for key, total in _lightning.logged_losses(self._trainer).items():
                     self._updates.check_loss(total, totals.get(key))
-            triage.settle(self._updates.faults())
+            if faults := self._updates.faults():
+                triage.settle(faults)
             if self._replays and not self._watcher.waited:  # Or its error would surface in a later step.
                 devices.fetch(torch.zeros((), device=self._device))()
         except Exception as error:

@@ -84,7 +84,8 @@ class Updates:
             self._found += [fault for _, fault in structure.columns_minus_rows(loss)]
         if self._distributed and not self._votes:
             loss = watcher.poisoned(loss)
-        watcher.send()
+        if watcher.deferred:
+            watcher.send()
         backward(loss, *args, **kwargs)
         for fault in watcher.take():  # The device is busy with the backward pass meanwhile.
             self._found += self._after_bad_loss(fault) if fault.rule == "nonfinite-loss" else [fault]
@@ -145,17 +146,12 @@ class Updates:
                 self._scaler is None or self._scaler.get_scale() < _COLLAPSED
             ):
                 shared = self._gradient_fault(optimizer)
-                faults = [fault for fault in faults if fault.rule not in ("nonfinite-loss", "nonfinite-buffer")] + [
-                    shared
-                ]
-            elif not all(
-                type(lr := group.get("lr")) is not float or math.isfinite(lr) for group in optimizer.param_groups
-            ):
-                faults.append(
-                    Fault(
-                        "nonfinite-update", "The learning rate is not finite.", "Look at the scheduler.", in_code=True
-                    )
-                )
+                faults = [fault for fault in faults if fault.rule not in ("nonfinite-loss", "nonfinite-buffer")]
+                faults.append(shared)
+            for group in optimizer.param_groups:
+                if type(lr := group.get("lr")) is float and not math.isfinite(lr):
+                    problem = "The learning rate is not finite."
+                    faults.append(Fault("nonfinite-update", problem, "Look at the scheduler.", in_code=True))
         if faults:
             triage.settle(faults, optimizer)
         if self._votes or triage.unexplained is not None:

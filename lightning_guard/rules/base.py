@@ -119,6 +119,7 @@ class Rule:
         asserts: Operations that raise by themselves on a CPU and assert on a GPU.
         silent: Operations that take the bad input without a word.
         once: The fault is in the code, so one look at each call is enough.
+        soft_targets: It has nothing to check where the targets are integers.
         explains: It only explains a NaN or an infinity that went on to do harm.
     """
 
@@ -130,6 +131,7 @@ class Rule:
     asserts: tuple[str, ...] = ()
     silent: tuple[str, ...] = ()
     once: bool = False
+    soft_targets: bool = False
     explains: bool = False
 
 

@@ -159,13 +159,19 @@ def bce_target_range(call: Call) -> Iterator[Check]:
         yield from _unchecked_target(call, _OVERSHOOT)
 
 
-@rule("soft-target-range", "LossGuard", silent="cross_entropy_loss")
+@rule("soft-target-range", "LossGuard", silent="cross_entropy_loss", soft_targets=True)
 def soft_target_range(call: Call) -> Iterator[Check]:
     """Class probabilities given to `cross_entropy` as its target are outside [0, 1] by more than 0.5."""
     return _unchecked_target(call, _OVERSHOOT)
 
 
-@rule("target-overshoot", "LossGuard", WARNING, silent="binary_cross_entropy_with_logits cross_entropy_loss")
+@rule(
+    "target-overshoot",
+    "LossGuard",
+    WARNING,
+    silent="binary_cross_entropy_with_logits cross_entropy_loss",
+    soft_targets=True,
+)
 def target_overshoot(call: Call) -> Iterator[Check]:
     """A target leaves [0, 1] by 0.01 to 0.5, as bicubic resizing makes it."""
     return _unchecked_target(call, _ROUNDING, _OVERSHOOT)

@@ -54,7 +54,7 @@ class Loader:
         return self.dataset is not None and not isinstance(self.dataset, IterableDataset)
 
 
-@dataclass
+@dataclass(slots=True)
 class Source:
     """What one loader contributed to a batch."""
 
