@@ -19,7 +19,7 @@ from benchmarks.workloads import WORKLOADS, Workload, mlp
 from lightning_guard import Guard
 
 _FIRST_STEP = """
-import sys, time, torch, pytorch_lightning as pl
+import sys, time, torch, lightning.pytorch, pytorch_lightning as pl
 from pytorch_lightning.demos.boring_classes import BoringModel
 start = time.perf_counter()
 callbacks = [__import__("lightning_guard").Guard()] if sys.argv[1] == "guarded" else []

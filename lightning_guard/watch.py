@@ -43,13 +43,18 @@ def _kernel(op: Any, key: str) -> Shared:
             watcher = _current.watcher
             if watcher is None and _in_backward and _torch.in_backward():
                 watcher = _in_backward[-1]
-            if watcher is None or watcher.busy or watcher.knows(name, args) or not watcher.wants(name, keyset):
+            if watcher is None or watcher.busy:
                 return original(keyset, *args, **kwargs)
-            call = Call(defaults)
-            call.update(zip(defaults, args, strict=False), **kwargs)
-            call.op = name
+            known = watcher.knows(name, args)
+            if not known and not watcher.wants(name, keyset):
+                return original(keyset, *args, **kwargs)
             watcher.busy = True  # Neither the checks' operations nor the parts of this one are looked at.
             try:
+                if known:
+                    return original(keyset, *args, **kwargs)
+                call = Call(defaults)
+                call.update(zip(defaults, args, strict=False), **kwargs)
+                call.op = name
                 afterwards = watcher.before(call)
                 if "mended" in call:
                     args = tuple(call[argument] for argument, _ in zip(defaults, args, strict=False))
