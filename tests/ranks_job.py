@@ -10,9 +10,10 @@ import pytorch_lightning as pl
 import torch
 from helpers import Model, classify, dataset, normed, trainer
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lightning_guard import CompileGuard, Guard, RankGuard
+from lightning_guard import CompileGuard, Guard, RankGuard, _torch
 
 
 class Unreadable(Dataset):
@@ -79,6 +80,8 @@ class Job(Model):
             self.net = {"reshaping": Reshaping, "deep": Deep, "tiny": lambda: nn.Linear(512, 4)}[scenario]()
 
     def configure_model(self):
+        if "sharded" in self.options:
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
         if self.scenario in ("reshaping", "deep", "tiny"):
             self.net = torch.compile(self.net, dynamic=self.scenario == "reshaping" or None, backend=self.backend)
 
@@ -111,7 +114,11 @@ class Job(Model):
         self.report["calls"] += 1
         if self.scenario in ("reshaping", "deep", "tiny"):
             return self.net(torch.randn(4, 3 + batch_idx % 2, 512)).square().mean()
+        if "gather" in self.options:
+            torch.distributed.all_gather([torch.zeros(1), torch.zeros(1)], torch.ones(1))
         loss = classify(self.net, batch)
+        if "reduce" in self.options:
+            torch.distributed.all_reduce(torch.ones(1))
         if self.scenario == "alone" and self.global_rank == 0:
             self.log("loss", loss, sync_dist=True, on_step="epoch" not in self.options, on_epoch=True)  # alone
         elif self.scenario == "keys":
@@ -125,7 +132,7 @@ class Job(Model):
         return loss
 
     def weights(self):
-        return [parameter.double().sum().item() for parameter in self.parameters()]
+        return [_torch.dense_part(parameter).double().sum().item() for parameter in self.parameters()]
 
     def on_train_end(self):
         self.report["collectives"] += torch.distributed.group.WORLD._get_sequence_number_for_group()
@@ -134,7 +141,7 @@ class Job(Model):
     def leave_report(self, error=None):
         self.report |= {
             "weights": self.weights(),
-            "finite": all(bool(tensor.isfinite().all()) for tensor in self.state_dict().values()),
+            "finite": all(bool(_torch.dense_part(tensor).isfinite().all()) for tensor in self.state_dict().values()),
             "keys": list(self.state_dict()),
             "step": self.global_step,
             "error": error and [base.__name__ for base in type(error).__mro__],
@@ -164,7 +171,7 @@ def main(scenario, *options):
     torch.manual_seed(0)
     runner = trainer(
         *callbacks,
-        strategy=given.get("strategy", "ddp"),
+        strategy=pl.strategies.ModelParallelStrategy(2, 1) if "sharded" in options else given.get("strategy", "ddp"),
         accelerator=given.get("accelerator", "cpu"),
         sync_batchnorm="sync_batchnorm" in options,
         devices=int(given.get("devices", 2)),

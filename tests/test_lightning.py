@@ -205,6 +205,14 @@ def test_no_graph_break_and_no_recompilation(how, anywhere):
     assert graphs(Guard()) == graphs() != []
 
 
+def test_a_strategy_that_hides_its_gradients_is_told_once(capsys):
+    class DeepSpeedLike(pl.strategies.SingleDeviceStrategy):
+        pass
+
+    assert fit(Guard(), strategy=DeepSpeedLike(), max_epochs=2)[1:] == (None, [])
+    assert capsys.readouterr().err.count("hides the gradients") == 1
+
+
 def test_only_pytorch_lightning_is_needed():
     code = "import sys; sys.modules['lightning'] = None; import lightning_guard as g; print(len(g.Guard.__mro__))"
     assert run("-c", code).stdout == "4\n"

@@ -30,7 +30,17 @@ def findings():
 
 
 @pytest.mark.parametrize(
-    "options", ["label", "label device", "label device scaler", "label scaler log", "nan log", "nan accumulate=2"]
+    "options",
+    [
+        "label",
+        "label device",
+        "label device scaler",
+        "label scaler log",
+        "nan log",
+        "nan accumulate=2",
+        "label reduce",
+        "label gather device",
+    ],
 )
 def test_a_fault_on_one_rank_ends_all_with_one_message(options):
     result = job(options)
@@ -96,6 +106,20 @@ def test_all_ranks_skip_the_same_step(options):
     assert first["step"] == second["step"] == (4 if "accumulate" in options else 8)
     assert all(map(math.isfinite, [*first["logged"].values(), *second["logged"].values()]))
     assert result.stderr.count("Sample: 37\n") == 1
+
+
+def test_a_sharded_model_stops_with_the_sample_by_its_position():
+    result = job("label sharded device")
+    assert (result.returncode != 0, result.messages) == (True, 2), result.stderr
+    assert "neither saved nor run again" in result.stderr
+    assert "Sample: 37\n" in result.stderr
+    assert all(rank["weights"] == rank["before"] for rank in result.ranks)
+
+
+def test_a_sharded_model_skips():
+    result = job("nan sharded on_fault=skip")
+    assert result.returncode == 0, result.stderr
+    assert all(rank["finite"] and rank["step"] == 8 for rank in result.ranks)
 
 
 def test_a_healthy_step_gets_no_collective_or_one_under_skip():

@@ -111,7 +111,8 @@ class Reporter:
 
 def _warn(message: str) -> None:
     # The message names the user's line. That of this call would only mislead.
-    warnings.warn_explicit(f"\n{message}\n", GuardWarning, "lightning_guard", 0, module="lightning_guard")
+    # A filter for the module "lightning" would also match this package's name.
+    warnings.warn_explicit(f"\n{message}\n", GuardWarning, "lightning_guard", 0, module="guard")
 
 
 def attach(error: BaseException, finding: Finding) -> None:

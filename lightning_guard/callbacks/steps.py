@@ -67,6 +67,8 @@ class Steps:
     def installed(self) -> Iterator[Steps]:
         trainer = self._trainer
         with ExitStack() as stack:
+            if _lightning.is_sharded(trainer):
+                self._reporter.remark("the model is sharded, so a failing step is neither saved nor run again.")
             stack.callback(self._watcher.close)
             stack.enter_context(self._watcher.watching_metrics(self._module))
             stack.enter_context(wrapped(trainer.precision_plugin, "convert_input", self._receive))

@@ -146,7 +146,8 @@ class Rerun:
             for parameter, flag in self._trainable:
                 parameter.grad, parameter.requires_grad = None, flag
         self._symptom, self.losses, self.error, self.halt, self.origin = symptom, [], None, None, None
-        self._tracer = Tracer(self.lens.site) if trace else None
+        # The tracer is also what keeps the step out of collectives.
+        self._tracer = Tracer(self.lens.site) if trace or self.trainer.world_size > 1 else None
         self.lens.reset(symptom.rule if symptom else None)
         self.lens.start()
         try:
