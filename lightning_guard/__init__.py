@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_guard.finding import Finding, GuardError, GuardWarning
 
 if TYPE_CHECKING:
-    from lightning_guard.callbacks import (
+    from lightning_guard.callbacks.parts import (
         BatchGuard,
         CompileGuard,
         DataGuard,
@@ -40,4 +40,4 @@ def __getattr__(name: str) -> Any:
     # Every Trainer imports this package for its entry point, and `show` needs no torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("lightning_guard.scanning" if name == "scan" else "lightning_guard.callbacks"), name)
+    return getattr(import_module(f"{__name__}.{'scanning' if name == 'scan' else 'callbacks.parts'}"), name)

@@ -1,5 +1,7 @@
 """A random call of each operation that asserts on a GPU. About half of the calls are invalid."""
 
+import random
+
 import torch
 import torch.nn.functional as F
 
@@ -98,3 +100,13 @@ enter(
 )
 enter("bce-input-range", bce_input=lambda d: F.binary_cross_entropy(d.unit(4), torch.rand(4).to(d.device)))
 enter("bce-target-range", bce_target=lambda d: F.binary_cross_entropy(d.values(4).sigmoid(), d.unit(4)))
+
+
+def invalid_call(name):
+    """A function of the device that makes one call which the CPU refuses."""
+    build = OPERATIONS[name][1]
+    for seed in range(60):
+        try:
+            build(random.Random(seed), "cpu")
+        except (IndexError, RuntimeError):
+            return lambda device, seed=seed: build(random.Random(seed), device)

@@ -1,12 +1,11 @@
 """The deferred path, on the simulated device."""
 
-import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Model, classify, dataset, fit, loader, run, script, trainer
-from operations import OPERATIONS
+from operations import OPERATIONS, invalid_call
 from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
@@ -23,16 +22,8 @@ def test_the_device_acts_as_cuda_does(device):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_no_operation_asserts_in_forward_or_backward(name, request):
-    rule, build = OPERATIONS[name]
-
-    def refused(seed):
-        try:
-            build(random.Random(seed), "cpu")
-        except (IndexError, RuntimeError):
-            return True
-
-    seed = next(filter(refused, range(60)))
-    model = Model(step=lambda net, batch: build(random.Random(seed), "cpu").sum() * net.weight.sum())
+    rule, call = OPERATIONS[name][0], invalid_call(name)
+    model = Model(step=lambda net, batch: call("cpu").sum() * net.weight.sum())
     on_host = fit(Guard(), model)[1].finding
     device = request.getfixturevalue("device")
     _, error, _ = fit(Guard(), model)

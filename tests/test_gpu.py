@@ -1,12 +1,11 @@
 """What the simulated device cannot prove: `pytest -m gpu`. A test that kills the context has a process of its own."""
 
-import random
 import warnings
 
 import pytest
 import torch
 from helpers import Model, classify, fit, line_of, loader, normed, run, same, script, state
-from operations import OPERATIONS
+from operations import OPERATIONS, invalid_call
 from test_ranks import job
 from torch import nn
 
@@ -19,16 +18,8 @@ GPU = {"accelerator": "cuda", "devices": 1}
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_each_operation_leaves_the_context_alive_through_backward(name):
-    rule, build = OPERATIONS[name]
-
-    def refused(seed):
-        try:
-            build(random.Random(seed), "cpu")
-        except (IndexError, RuntimeError):
-            return True
-
-    seed = next(filter(refused, range(60)))
-    model = Model(step=lambda net, batch: build(random.Random(seed), "cuda").sum() * net.weight.sum())
+    rule, call = OPERATIONS[name][0], invalid_call(name)
+    model = Model(step=lambda net, batch: call("cuda").sum() * net.weight.sum())
     _, error, _ = fit(Guard(), model, **GPU)
     torch.cuda.synchronize()
     assert (type(error), error.finding.rule) == (GuardError, rule)

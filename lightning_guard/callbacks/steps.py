@@ -57,7 +57,7 @@ class Steps:
             if trainer.loggers and trainer.is_global_zero and trainer.training
             else None
         )
-        self._flight = Flight.of_supervisor(trainer, triage.capsules, reporter)
+        self._flight = Flight.of_supervisor(trainer, triage.inquiry.capsules, reporter)
         self._record: Record | None = None  # Of the batch that has been loaded and not yet stepped.
         self._on_host: Any = None
         self._sanity_shapes: set[str] = set()
@@ -103,7 +103,7 @@ class Steps:
     def _receive(self, convert: Callable[[Any], Any], batch: Any) -> Any:
         """The first call that Lightning makes with a loaded batch."""
         trainer = self._trainer
-        if self._triage.busy:
+        if self._triage.inquiry.busy:
             return convert(batch)
         record = self._record = self._recorder.record(batch, *_lightning.position(trainer))
         if self._transforms:
@@ -211,7 +211,7 @@ class Steps:
     def _with_sound_batch(self, args: tuple[Any, ...], lane: Lane) -> tuple[Any, ...]:
         if lane.control is None:
             return args
-        with self._triage.occupied():
+        with self._triage.inquiry.occupied():
             batch = _lightning.transferred(self._trainer, batches.cloned(lane.control.batch), lane.control.dataloader)
         return _lightning.with_batch(lane.control.stage, args, batch)
 

@@ -5,34 +5,31 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lightning_guard import _lightning, _torch, environment
+from lightning_guard import _lightning, _torch
+from lightning_guard.callbacks.inquiry import Inquiry
 from lightning_guard.callbacks.lane import Lane
 from lightning_guard.callbacks.reporting import Reporter, attach
 from lightning_guard.callbacks.settings import Settings
 from lightning_guard.finding import ERROR, Fault, Finding, GuardError, GuardWarning, lines, quiet
 from lightning_guard.inspector import errors
 from lightning_guard.inspector.blame import blame_by_position
-from lightning_guard.inspector.explain import explained, update_fault, with_contract_samples
-from lightning_guard.inspector.rerun import Rerun
 from lightning_guard.policy import IGNORE, RAISE, SKIP, WARN
 from lightning_guard.ranks.exchange import is_connection_error, vote
 from lightning_guard.ranks.monitor import Monitor
-from lightning_guard.record import Largest, Record, Snapshots
-from lightning_guard.replay import capsule, verdicts
-from lightning_guard.replay.saving import Capsules, Limits
+from lightning_guard.record import Largest, Record
+from lightning_guard.replay import capsule
 from lightning_guard.rules import RULES
 from lightning_guard.samples import failures
 from lightning_guard.samples.tracking import Source, dead_worker
-from lightning_guard.wording import counted, summary
+from lightning_guard.wording import counted
 
 log = logging.getLogger("lightning_guard")
 
-_NEVER_RERUN = ("device-error", "out-of-memory", "unused-parameters", "nonfinite-update")
 _ABSTAIN, _GO_ON, _DROP = range(3)
 
 
@@ -45,36 +42,18 @@ class Triage:
 
     def __init__(self, trainer: Any, settings: Settings, reporter: Reporter, active: Callable[[], bool]) -> None:
         self._trainer, self._settings, self._policy, self._active = trainer, settings, settings.policy, active
-        self._device, self._sharded = trainer.strategy.root_device, _lightning.is_sharded(trainer)
-        self._reruns = not self._sharded and any(
-            rule.check or rule.name == "step-error" for rule in self._policy.rules.values()
-        )
         self.reporter, self.lane, self.largest = reporter, Lane(), Largest()
+        self.inquiry = Inquiry(trainer, settings, reporter)
         self.monitor: Monitor | None = None
-        self.snapshots: Snapshots | None = None
-        self.capsules: Capsules | None = None
-        if not self._sharded and (settings.limits or "nonfinite-update" in self._policy.rules):
-            self.snapshots = Snapshots(trainer.lightning_module, self._device, (settings.limits or Limits()).most_bytes)
-            if settings.limits and settings.limits.keep:
-                self.capsules = Capsules(trainer, settings.limits, self.snapshots)
         self.arriving: Record | None = None  # Loaded, and not yet in a window.
         self.spoiled_batch = False  # The batch is known to be bad before its step.
         self.unexplained: Fault | None = None  # A gradient that may be another rank's doing.
         self.skipped: list[Fault] = []
         self.stopped: BaseException | None = None
-        self.busy = self.device_failed = False
+        self.device_failed = False
         self._passed_over: Counter[tuple[str, str]] = Counter()
         self._saved: set[Any] = set()
         self._seen_error: int | None = None
-
-    @contextmanager
-    def occupied(self) -> Iterator[None]:
-        """Mark the guard's own use of the Trainer, so that it is not taken for the run's."""
-        before, self.busy = self.busy, True
-        try:
-            yield
-        finally:
-            self.busy = before
 
     # What comes in
 
@@ -157,7 +136,7 @@ class Triage:
     def _latest(self) -> Record | None:
         return self.arriving or (self.lane.window[-1] if self.lane.window else None)
 
-    # Explaining
+    # Deciding
 
     def _decide(
         self,
@@ -172,8 +151,8 @@ class Triage:
         # The rerun executes the user's code again, which may take the process down.
         if alone and in_step and (expected == RAISE or (expected == SKIP and symptom.key not in self._saved)):
             self._saved.add(symptom.key)
-            saved = self._save(symptom)
-        fault = self._explain(symptom, optimizer) if in_step else symptom
+            saved = self.inquiry.save(symptom, self.lane)
+        fault = self.inquiry.explain(symptom, self.lane, optimizer) if in_step else symptom
         if not alone and fault.rule == "nonfinite-gradient" and not fault.reproduced:
             self.unexplained = fault
             return
@@ -192,68 +171,6 @@ class Triage:
             self.mention(fault)
         else:
             self.stop(fault, error, saved, in_step)
-
-    def _explain(self, symptom: Fault, optimizer: Any) -> Fault:
-        lane, naming = self.lane, self._settings.naming
-        if symptom.rule in _NEVER_RERUN or not lane.window or RULES[symptom.rule].part == "EnvironmentGuard":
-            return symptom
-        try:
-            with self.occupied():
-                if symptom.rule == "contract":
-                    if not symptom.in_code:
-                        with_contract_samples(
-                            self._trainer, self._settings.contract, symptom, lane.window[-1], lane.control, naming
-                        )
-                    return symptom
-                if earlier := self.spoiled_weights():
-                    earlier.survivable = symptom.survivable
-                    return earlier
-                if self._reruns:
-                    with Rerun(self._trainer, self._policy, lane.journal) as rerun:
-                        if optimizer is not None:
-                            rerun.parameters = [p for group in optimizer.param_groups for p in group["params"]]
-                        if fault := explained(rerun, symptom, lane.window, lane.control, naming):
-                            return fault
-        except Exception:
-            log.debug("The step could not be run again.", exc_info=True)
-        if symptom.bad is not None and symptom.bad.ndim and not symptom.in_code:
-            blame_by_position(symptom, lane.window[-1], naming)
-        elif not symptom.in_code:
-            symptom.data = lines(*(record.contents() for record in lane.window[-3:]))
-        if self._reruns and symptom.rule.startswith("nonfinite"):
-            symptom.advice = (
-                "Running the step again did not show it. "
-                "Look at hooks, clipping, compiled code and state that the step changes."
-            )
-        elif self._reruns and symptom.rule == "step-error":
-            symptom.advice = "Running the step again, eagerly and without its update, did not raise it."
-        return symptom
-
-    def spoiled_weights(self, fresh_optimizer: Any = None) -> Fault | None:
-        """The fault of an earlier update, if there was one. Unless it is only to be warned of, it is undone."""
-        action = self._policy.action(Fault("nonfinite-update", ""))
-        if self.snapshots is None or action == IGNORE:
-            return None
-        with self.occupied():
-            return update_fault(self._trainer.lightning_module, self.snapshots, action != WARN, fresh_optimizer)
-
-    def _save(self, fault: Fault) -> Path | str | None:
-        """The capsule's folder, or why there is none."""
-        lane = self.lane
-        if self.capsules is None or not lane.window:
-            return None
-        try:
-            with self.occupied():
-                return self.capsules.save(
-                    self.reporter.folder,
-                    self.reporter.finding(fault),
-                    lane.window,
-                    lane.control,
-                    lane.journal if lane.open else None,
-                )
-        except Exception as error:
-            log.debug("The step could not be saved.", exc_info=True)
-            return f"The step could not be saved: {summary(error).splitlines()[0]}"
 
     # Acting
 
@@ -285,14 +202,14 @@ class Triage:
             self._follow(self.monitor.await_verdict(), error)
         fault.severity = ERROR
         if saved is None and (in_step or self.device_failed):
-            saved = self._save(fault)
+            saved = self.inquiry.save(fault, self.lane)
         self._roll_back()
         training = in_step and self._trainer.training and self.lane.open and fault.rule != "nonfinite-update"
         finding = self.reporter.finding(
             fault, **self._context((self._moved() or "The weights were not updated.") * training, saved)
         )
         if self.device_failed:
-            finding = self._replayed(finding, saved)
+            finding = self.inquiry.replayed(finding, saved)
         if isinstance(saved, Path):
             capsule.amend(saved, finding)
         self.reporter.keep(finding)
@@ -320,17 +237,6 @@ class Triage:
             }
         return context | {"outcome": lines(outcome, saved or "")}
 
-    def _replayed(self, finding: Finding, saved: Path | str | None) -> Finding:
-        limits = self._settings.limits
-        if isinstance(saved, Path) and limits and limits.seconds and self._trainer.num_nodes == 1:
-            self.reporter.remark(
-                f"{finding.problem.splitlines()[0]}\n"
-                f"Replaying the step, for at most {limits.seconds:.0f} s: {capsule.command(saved)}"
-            )
-            finding = verdicts.replay(saved, seconds=limits.seconds).applied_to(finding)
-        causes = [f"{fault.problem}\n{fault.advice}" for fault in environment.at_failure(self._device)]
-        return dataclasses.replace(finding, advice=lines(finding.advice, *causes))
-
     # The other ranks
 
     def check_peers(self) -> None:
@@ -343,7 +249,9 @@ class Triage:
         assert self.monitor is not None
         unexplained, self.unexplained = self.unexplained, None
         if votes:
-            outcome = vote(_DROP if self.lane.dropped else _GO_ON if explained else _ABSTAIN, self._device)
+            outcome = vote(
+                _DROP if self.lane.dropped else _GO_ON if explained else _ABSTAIN, self._trainer.strategy.root_device
+            )
             self.lane.dropped = outcome == _DROP
             if outcome != _ABSTAIN:
                 return

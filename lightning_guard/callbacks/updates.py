@@ -129,7 +129,7 @@ class Updates:
 
     def _before_bare_step(self, optimizer: Any, *_: Any) -> None:
         """For an optimizer that is stepped past Lightning. Without gradients it does nothing."""
-        if self._stepping or self._triage.busy:
+        if self._stepping or self._triage.inquiry.busy:
             return
         if self._drops(optimizer):
             self.forget(optimizer)
@@ -181,13 +181,13 @@ class Updates:
     # Weights
 
     def before_first_step(self) -> None:
-        if (snapshots := self._triage.snapshots) is not None:
+        if (snapshots := self._triage.inquiry.snapshots) is not None:
             snapshots.take(self._trainer.global_step)
             self._unverified = {id(optimizer) for optimizer in self._trainer.optimizers}
 
     def after_step(self) -> None:
         self.attempted = False
-        snapshots = self._triage.snapshots
+        snapshots = self._triage.inquiry.snapshots
         if snapshots is None or self._lane.open:
             return
         if (now := time.monotonic()) > snapshots.due:
@@ -198,5 +198,5 @@ class Updates:
 
     def verify_weights(self, fresh_optimizer: torch.optim.Optimizer | None = None) -> None:
         """Reading all weights after every update would double the guard's cost, and the next loss shows them anyway."""
-        if fault := self._triage.spoiled_weights(fresh_optimizer):
+        if fault := self._triage.inquiry.spoiled_weights(fresh_optimizer):
             self._triage.settle([fault])
