@@ -217,6 +217,10 @@ def bare_trainer(module: Any, device: Any, precision: Any, **options: Any) -> An
     )
 
 
+def has_trainer(module: Any) -> bool:
+    return module._trainer is not None
+
+
 @contextmanager
 def borrowed(module: Any) -> Iterator[None]:
     """Afterwards a module has the Trainer and the modes that it had."""
@@ -272,12 +276,17 @@ def _results(trainer: Any) -> dict[str, Any]:
     return {} if results is None else results
 
 
+def names_a_loss(name: str) -> bool:
+    """The best loss so far starts out infinite."""
+    return "loss" in (name := name.lower()) and "best" not in name
+
+
 def logged_losses(trainer: Any) -> dict[str, Tensor]:
     """The running totals of what is logged under a name with "loss" in it."""
     return {
         key: result.value
         for key, result in _results(trainer).items()
-        if result.is_tensor and "loss" in result.meta.name.lower() and result.meta.is_mean_reduction
+        if result.is_tensor and names_a_loss(result.meta.name) and result.meta.is_mean_reduction
     }
 
 

@@ -134,8 +134,23 @@ def dense_part(tensor: Any) -> Any:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
-def buffer_slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
-    return [(child._buffers, name) for child in module.modules() for name in child._buffers]
+class _ScriptedBuffers:
+    """TorchScript keeps them in something that is not quite a dictionary."""
+
+    def __init__(self, buffers: Any) -> None:
+        self._buffers, self.get = buffers, buffers.__getitem__
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._buffers[name] = value
+
+
+def buffer_slots(module: nn.Module) -> list[tuple[Any, str]]:
+    holders: Iterator[Any] = (child._buffers for child in module.modules())
+    return [
+        (buffers if isinstance(buffers, dict) else _ScriptedBuffers(buffers), name)
+        for buffers in holders
+        for name, _ in buffers.items()
+    ]
 
 
 def version(tensor: Tensor) -> int:
@@ -168,6 +183,11 @@ def node_shape(node: Any, output: int = 0) -> tuple[int, ...]:
 def forget_step(scaler: Any, optimizer: Any) -> None:
     """Let a GradScaler unscale again after a step that never reached it."""
     scaler._per_optimizer_states.pop(id(optimizer), None)
+
+
+def takes_hooks(optimizer: Any) -> bool:
+    """A wrapper such as Lookahead may never have called `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
 def count_as_stepped(optimizer: Any) -> None:
@@ -278,7 +298,7 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 def uncompiled(value: Any) -> Any:
     """The module or function that `torch.compile` was applied to, or else the value itself."""
     if isinstance(value, nn.Module):
-        return value._modules.get("_orig_mod", value)
+        return dict(value._modules.items()).get("_orig_mod", value)
     return getattr(value, "__dict__", {}).get("_torchdynamo_orig_callable", value) if callable(value) else value
 
 

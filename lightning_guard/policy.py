@@ -16,11 +16,16 @@ OnFault = str | dict[str, str]
 Ignore = str | Sequence[str]
 
 
+def _word(text: object) -> str:
+    return str(text).strip().lower()
+
+
 def parse_actions(on_fault: OnFault | None) -> dict[str, str]:
     """The action for each rule that is named, and for "default" if that is."""
     if on_fault is None:
         return {}
-    actions = dict(on_fault) if isinstance(on_fault, Mapping) else {"default": on_fault}
+    given = on_fault if isinstance(on_fault, Mapping) else {"default": on_fault}
+    actions = {_word(name): _word(action) for name, action in given.items()}
     for name, action in actions.items():
         if name != "default" and name not in RULES:
             raise ValueError(f"on_fault: {unknown('rule', name, [*RULES, 'default'])}")
@@ -42,7 +47,7 @@ def parse_exemptions(ignore: Ignore | None) -> list[Exemption]:
     exemptions = []
     for entry in [ignore] if isinstance(ignore, str) else ignore or ():
         name, at, place = (part.strip() for part in str(entry).partition("@"))
-        if name not in RULES:
+        if (name := _word(name)) not in RULES:
             raise ValueError(f"ignore: {unknown('rule', name, RULES)} A place is written as rule@file.py:LINE.")
         file, _, line = place.rpartition(":")
         if (at and not place) or (file.endswith(".py") and not line.isdecimal()):

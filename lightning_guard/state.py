@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torchmetrics import Metric
 
 from lightning_guard import _lightning, _torch
@@ -22,6 +23,8 @@ RandomState = dict[str, Any]
 _TWISTER_BYTES = 625 * 4  # 624 words and a position.
 _SMALL_BUFFER = 2**16  # Elements. Larger ones are mostly constant masks and tables.
 _MOST_BUFFER_BYTES = 256 * 2**20
+_MOST_FROZEN_BYTES = 16 * 2**20  # More than this is a momentum encoder, which takes nothing from the batch.
+_MOST_ASIDE_BYTES = 2 * 2**30
 
 
 def _memory(address: int, size: int) -> Any:
@@ -75,10 +78,24 @@ class Dice:
             self.restore(before)
 
 
-class Journal:
-    """Takes a module's buffers back to the last `mark`, and with `results` also its metrics and logged values."""
+def _is_plain(tensor: Tensor) -> bool:
+    dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    return (
+        dense
+        and not tensor.is_meta
+        and not tensor.is_quantized
+        and not (tensor.is_floating_point() and tensor.itemsize == 1)
+    )
 
-    def __init__(self, trainer: Any, results: bool) -> None:
+
+class Journal:
+    """Takes a module's buffers back to the last `mark`, and with `results` also its metrics and logged values.
+
+    Args:
+        learns: See which large buffers and frozen parameters the first update changes, and keep those too.
+    """
+
+    def __init__(self, trainer: Any, results: bool, learns: bool = False) -> None:
         self._trainer, self._results = trainer, results
         module = trainer.lightning_module
         self._slots = _torch.buffer_slots(module)
@@ -91,18 +108,23 @@ class Journal:
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
         self._versions: dict[int, int] = {}
         self._unlog: Callable[[], None] = lambda: None
+        self._marks_to_learn = 2 * learns
+        self._sums: list[tuple[Tensor, Tensor]] = []
+        self._frozen: list[Tensor] = []
 
     def mark(self) -> None:
         if self._results:
             self._unlog = _lightning.logged_state(self._trainer)
-        if not self._slots:
+        if self._marks_to_learn:
+            self._learn()
+        if not self._slots and not self._frozen:
             return
         self._values = [holder.get(name) for holder, name in self._slots]
         kept = [
             value
             for value in self._values
             if type(value) is Tensor and (value.numel() <= _SMALL_BUFFER or self._changes(value))
-        ]
+        ] + self._frozen
         if self._results:
             self._lengths = [(value, len(value)) for value in self._values if type(value) is list]
         if len(kept) != len(self._kept) or not all(map(is_, kept, self._kept)):
@@ -113,10 +135,24 @@ class Journal:
         except RuntimeError:  # One was resized in place.
             self._plan(kept)
 
+    def _learn(self) -> None:
+        """Codebooks and queues are mostly written through `data`, which leaves no trace but in the values."""
+        self._marks_to_learn -= 1
+        if self._marks_to_learn:
+            module = self._trainer.lightning_module
+            large = (buffer for buffer in filter(_is_plain, module.buffers()) if buffer.numel() > _SMALL_BUFFER)
+            unsure = [*large, *(p for p in filter(_is_plain, module.parameters()) if not p.requires_grad)]
+            self._sums = [(tensor, tensor.detach().sum()) for tensor in unsure]
+        else:
+            unsure = [tensor for tensor, total in self._sums if not torch.equal(tensor.detach().sum(), total)]
+            self._versions |= {id(tensor): -1 for tensor in unsure}
+        frozen: list[Tensor] = [tensor for tensor in unsure if isinstance(tensor, nn.Parameter)]
+        self._frozen = frozen if sum(tensor.nbytes for tensor in frozen) <= _MOST_FROZEN_BYTES else []
+
     def _changes(self, tensor: Tensor) -> bool:
         version = _torch.version(tensor)
-        if len(self._versions) > 4 * len(self._slots):
-            self._versions.clear()
+        if len(self._versions) > 4 * len(self._slots) + len(self._sums):
+            self._versions = {key: seen for key, seen in self._versions.items() if seen < 0}
         return self._versions.setdefault(id(tensor), version) != version
 
     def _plan(self, kept: list[Tensor]) -> None:
@@ -141,12 +177,7 @@ class Journal:
         for values, length in self._lengths:
             del values[length:]
         for copy, source in self._pairs():
-            # Through `data`, so that a graph which saved the buffer stays usable.
-            with torch.inference_mode(source.is_inference()):
-                if source.shape == copy.shape:
-                    source.data.copy_(copy)
-                else:
-                    source.data = copy.clone()
+            _put_back(source, copy)
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
@@ -176,9 +207,18 @@ class Journal:
         return (pair for copies, sources in self._groups for pair in zip(copies, sources, strict=True))
 
 
+def running_variances(module: nn.Module) -> list[tuple[Any, str]]:
+    """The slots of the normalisation layers' variances. Whatever spoils a running mean spoils them too."""
+    return [(holder, name) for holder, name in _torch.buffer_slots(module) if name == "running_var"]
+
+
+def values_of(slots: list[tuple[Any, str]]) -> list[Tensor]:
+    return [value for holder, name in slots if type(value := holder.get(name)) is Tensor]
+
+
 def attribute_state(module: nn.Module) -> Callable[[], None]:
     """A function that puts back the attributes of a module and its children, and the contents of their containers."""
-    holders: list[Any] = [vars(child) for child in module.modules()]
+    holders: list[Any] = [vars(child) for child in module.modules() if not isinstance(child, LazyModuleMixin)]
     holders += [value for holder in holders for value in holder.values() if isinstance(value, (list, dict, set, deque))]
     holders += [
         value for holder in holders if isinstance(holder, dict) for value in holder.values() if type(value) is list
@@ -192,3 +232,27 @@ def attribute_state(module: nn.Module) -> Callable[[], None]:
                 (holder.extend if isinstance(holder, (list, deque)) else holder.update)(contents)
 
     return restore
+
+
+def tensor_state(tensors: Iterable[Tensor]) -> Callable[[], None]:
+    """A function that puts back the values of tensors, from a copy on the host. Frozen and small ones come first."""
+    room, before = _MOST_ASIDE_BYTES, []
+    for tensor in sorted(filter(_is_plain, tensors), key=lambda tensor: (tensor.requires_grad, tensor.nbytes)):
+        if tensor.nbytes <= room and 0 not in tensor.stride():
+            room -= tensor.nbytes
+            before.append((tensor, tensor.detach().to("cpu", copy=True)))
+
+    def restore() -> None:
+        for tensor, values in before:
+            _put_back(tensor, values)
+
+    return restore
+
+
+def _put_back(tensor: Tensor, values: Tensor) -> None:
+    # Through `data`, so that a graph which saved the tensor stays usable.
+    with torch.inference_mode(tensor.is_inference()):
+        if tensor.shape == values.shape:
+            tensor.data.copy_(values)
+        else:
+            tensor.data = values.to(tensor.device, copy=True)

@@ -1,6 +1,5 @@
 """The deferred path, on the simulated device."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

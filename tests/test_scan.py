@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import Model, dataset, line_of, loader, normed, run, same, script, state
+from helpers import Model, classify, dataset, line_of, loader, normed, run, same, script, state
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
@@ -137,6 +137,35 @@ def test_a_last_batch_of_one_before_batch_norm(count, options, found):
     findings = scan(loader(count, shuffle=True), Model(normed()), **options)
     assert summary(findings) == [("short-batch", ())] * found
     assert all("drop_last=True" in str(finding) for finding in findings)
+
+
+def test_a_step_that_compares_samples_blames_no_innocent_one():
+    def step(net, batch):
+        return classify(net, [(batch[0] - batch[0].mean(0)) / batch[0].std(0), batch[1]])
+
+    assert summary(scan(loader(nan=[9], label=[13]), Model(step=step), ignore="nonfinite-sample"))[0] == (
+        "class-range",
+        (13,),
+    )
+
+
+def test_a_step_gets_its_setup_its_optimizer_and_a_logger():
+    class Needy(Model):
+        def setup(self, stage):
+            self.head = nn.Linear(3, 3)
+
+        def training_step(self, batch, batch_idx):
+            self.logger.log_metrics({"lr": self.optimizers().param_groups[0]["lr"]})
+            return classify(nn.Sequential(self.net, self.head), batch)
+
+    assert summary(scan(loader(label=[13]), model := Needy())) == [("class-range", (13,))]
+    assert not hasattr(model, "head")
+
+
+def test_a_batch_sampler_that_groups_equal_lengths():
+    clips = [torch.full((3 + index // 4,), torch.nan if index in (5, 17) else 1.0) for index in range(18)]
+    buckets = [list(range(start, start + 4)) for start in range(0, 16, 4)]
+    assert summary(scan(DataLoader(clips, batch_sampler=buckets))) == [("nonfinite-sample", (5, 17))]
 
 
 def test_drop_last_cures_it():

@@ -45,7 +45,7 @@ class Steps:
         # A rank that skips must still finish its step, since the others wait for it in their collectives.
         self._watcher = Watcher(self._policy, self._device, prevent=self._distributed and self._policy.skips)
         undoes = self._policy.skips or self._watcher.deferred
-        self._train = Lane(Journal(trainer, results=undoes))
+        self._train = Lane(Journal(trainer, results=undoes, learns=True))
         self._eval = Lane(Journal(trainer, results=True) if undoes else None)
         self._updates = Updates(trainer, settings, self._watcher, triage, self._train)
         self._recorder, self._dice = Recorder(), Dice(self._device)

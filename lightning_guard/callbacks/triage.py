@@ -17,7 +17,6 @@ from lightning_guard.callbacks.reporting import Reporter, attach
 from lightning_guard.callbacks.settings import Settings
 from lightning_guard.finding import ERROR, Fault, Finding, GuardError, GuardWarning, lines, quiet
 from lightning_guard.inspector import errors
-from lightning_guard.inspector.blame import blame_by_position
 from lightning_guard.policy import IGNORE, RAISE, SKIP, WARN
 from lightning_guard.ranks.exchange import is_connection_error, vote
 from lightning_guard.ranks.monitor import Monitor
@@ -51,7 +50,7 @@ class Triage:
         self.skipped: list[Fault] = []
         self.stopped: BaseException | None = None
         self.device_failed = False
-        self._passed_over: Counter[tuple[str, str]] = Counter()
+        self._passed_over: Counter[tuple[Any, str]] = Counter()
         self._saved: set[Any] = set()
         self._seen_error: int | None = None
 
@@ -76,17 +75,15 @@ class Triage:
                 self._decide(fault, optimizer)
 
     def _pass_over(self, fault: Fault, optimizer: Any) -> None:
-        if fault.rule in ("contract", "nonfinite-update") or (fault.site and fault.site.frames):
-            if self.reporter.is_new(fault):
-                if not fault.in_code and self.lane.window:
-                    blame_by_position(fault, self.lane.window[-1], self._settings.naming)
-                self.reporter.warn(fault)
-            return
-        # Only a rerun finds its line. Where it keeps coming, that is done ever more rarely.
-        key = fault.rule, str(self._trainer.state.stage)
-        self._passed_over[key] += 1
-        if self._passed_over[key].bit_count() == 1:
-            self._decide(fault, optimizer)
+        placed = fault.rule in ("contract", "nonfinite-update") or (fault.site and fault.site.frames)
+        if placed and fault.in_code:
+            self.reporter.warn(fault)
+        elif not placed or self.reporter.is_new(fault):
+            # Only a rerun finds its line and its samples. Where it keeps coming, that is done ever more rarely.
+            key = fault.key, str(self._trainer.state.stage)
+            self._passed_over[key] += 1
+            if self._passed_over[key].bit_count() == 1:
+                self._decide(fault, optimizer)
 
     def failed(self, error: Exception, in_step: bool, found: Callable[[], list[Fault]] = list) -> bool:
         """Explain an exception. Returns whether its step is skipped; if not, the caller raises it again."""

@@ -20,6 +20,7 @@ from lightning_guard.inspector.rerun import loss_of
 from lightning_guard.patching import wrapped
 from lightning_guard.rules import RULES, Check, structure
 from lightning_guard.sites import NOWHERE
+from lightning_guard.state import running_variances, values_of
 from lightning_guard.watch import Watcher
 from lightning_guard.wording import counted, listed, number
 
@@ -39,6 +40,7 @@ class Updates:
         self._distributed = trainer.world_size > 1
         self._votes = self._distributed and settings.policy.skips
         self._checks_gradients = "nonfinite-gradient" in self._rules
+        self._variances = running_variances(self._module) if "nonfinite-buffer" in self._rules else []
         self._found: list[Fault] = []
         self._unseen = "broadcast" in self._rules  # No loss has been looked at yet.
         self._unverified: set[int] = set()  # Optimizers that have not stepped in this run.
@@ -58,7 +60,9 @@ class Updates:
             else:
                 stack.enter_context(wrapped(precision, "optimizer_step", self._optimizer_step))
                 stack.enter_context(_lightning.gradients_ready_wrapped(trainer, self._gradients_ready))
-                for optimizer in () if self._module.automatic_optimization else trainer.optimizers:
+                for optimizer in (
+                    () if self._module.automatic_optimization else filter(_torch.takes_hooks, trainer.optimizers)
+                ):
                     stack.callback(optimizer.register_step_pre_hook(self._before_bare_step).remove)
             yield
 
@@ -92,12 +96,16 @@ class Updates:
 
     def _after_bad_loss(self, fault: Fault) -> list[Fault]:
         """Gradients that are spoiled too are judged later, unless a GradScaler will pass over them in silence."""
-        assert self._lane.journal is not None
-        if spoiled := {id(buffer) for buffer in self._lane.journal.spoiled()}:
-            names = [name for name, buffer in self._module.named_buffers() if id(buffer) in spoiled]
-            return [Fault("nonfinite-buffer", f"{fault.problem[:-1]}, and the step spoiled {listed(names, 2)}.")]
+        if spoiled := self._spoiled_buffers(f"{fault.problem[:-1]}, and the step"):
+            return spoiled
         gradients = [p.grad for p in self._module.parameters() if p.grad is not None]
         return [fault] if self._scaler is not None or devices.all_finite(gradients, self._device) else []
+
+    def _spoiled_buffers(self, subject: str = "The step") -> list[Fault]:
+        assert self._lane.journal is not None
+        spoiled = {id(buffer) for buffer in self._lane.journal.spoiled()}
+        names = [name for name, buffer in self._module.named_buffers() if id(buffer) in spoiled]
+        return [Fault("nonfinite-buffer", f"{subject} spoiled {listed(names, 2)}.")] if names else []
 
     def faults(self) -> list[Fault]:
         """All that has been found since the last call."""
@@ -142,12 +150,15 @@ class Updates:
         shared = None
         if self._checks_gradients and not lane.dropped:
             gradients = [g for group in optimizer.param_groups for p in group["params"] if (g := p.grad) is not None]
-            if not devices.all_finite(gradients, self._device) and (
-                self._scaler is None or self._scaler.get_scale() < _COLLAPSED
-            ):
-                shared = self._gradient_fault(optimizer)
-                faults = [fault for fault in faults if fault.rule not in ("nonfinite-loss", "nonfinite-buffer")]
-                faults.append(shared)
+            variances = values_of(self._variances) if self._variances else []
+            if not devices.all_finite(gradients + variances, self._device):
+                stops = self._scaler is None or self._scaler.get_scale() < _COLLAPSED
+                if stops and not (variances and devices.all_finite(gradients, self._device)):
+                    shared = self._gradient_fault(optimizer)
+                    faults = [fault for fault in faults if fault.rule not in ("nonfinite-loss", "nonfinite-buffer")]
+                    faults.append(shared)
+                elif variances and all(fault.rule != "nonfinite-buffer" for fault in faults):
+                    faults += self._spoiled_buffers()
             for group in optimizer.param_groups:
                 if type(lr := group.get("lr")) is float and not math.isfinite(lr):
                     problem = "The learning rate is not finite."

@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_guard import _torch, batches
 from lightning_guard.finding import Fault, lines
 from lightning_guard.record import Record
+from lightning_guard.samples.failures import layout
 from lightning_guard.samples.naming import Naming, contents
 from lightning_guard.samples.probe import Failure, collated, others, probed
 from lightning_guard.samples.tracking import Source
@@ -155,7 +156,7 @@ class Trial:
 
     def _halved(self, positions: list[int], trusted: bool) -> list[int]:
         found: list[int] = []
-        pending = [positions]
+        pending, passed = [positions], list[list[int]]()
         while pending:
             if found and time.monotonic() > self._deadline:
                 return sorted(found + [position for group in pending for position in group] * trusted)
@@ -164,7 +165,21 @@ class Trial:
                 half = len(group) // 2
                 pending += [group[half:], group[:half]] if half else []
                 found += [] if half else group
+            else:
+                passed.append(group)
+        # An outlier does its harm only beside another sample.
+        if not found and (sound := [group[0] for group in passed if len(group) > 1]):
+            return [group[0] for group in passed if len(group) == 1 and self.fails([*group, sound[0]])]
         return found
+
+    def narrowed(self, guilty: list[int]) -> list[int]:
+        """Stacking gives every row the widest dtype, so one odd sample can make all of them fail."""
+        source = self.source
+        if len(guilty) < max(self.count, 3) or not source or not source.loader.stacks or not source.loader.indexable:
+            return guilty
+        layouts = [str(layout(sample)) for sample in probed(source.loader, source.indices or ())]
+        usual = max(layouts, key=layouts.count, default=None)
+        return [position for position, each in enumerate(layouts) if each != usual] or guilty
 
     def _is_particular(self) -> bool:
         """Whether the fault lies in these samples, rather than in the code, the weights or another loader's samples."""
@@ -213,7 +228,7 @@ def blame(
             last = "Likely cause: it is the last, incomplete batch. Pass drop_last=True to the DataLoader."
             fault.advice = last if usual and usual > trial.count else lines("Use a larger batch.", fault.advice)
             return None
-        if guilty := trial.guilty(fault.bad):
+        if guilty := trial.narrowed(trial.guilty(fault.bad)):
             naming.blame(fault, source if trial.ordered else None, guilty, trial.part, record.number)
             if not trial.ordered:
                 fault.data = lines(fault.data, contents(source, None))

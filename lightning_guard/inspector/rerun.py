@@ -19,7 +19,7 @@ from lightning_guard.patching import replaced
 from lightning_guard.policy import Policy
 from lightning_guard.record import Record, named_tensors
 from lightning_guard.rules import structure
-from lightning_guard.state import Dice, Journal, attribute_state
+from lightning_guard.state import Dice, Journal, attribute_state, running_variances, tensor_state, values_of
 from lightning_guard.watch import paused
 
 _CONTEXTS = {"train": "train", "sanity_check": "val", "validate": "val", "test": "test", "predict": "predict"}
@@ -63,6 +63,7 @@ class Rerun:
         self.origin: Origin | None = None
         self.batch: Any = None  # As the step of the last attempt received it.
         self._journal, self._updates, self._dice = journal, updates, Dice(self.device)
+        self._variances = running_variances(self.module)
         self._tracer: Tracer | None = None
         self._symptom: Fault | None = None
 
@@ -87,6 +88,8 @@ class Rerun:
             self._now = Journal(self.trainer, results=True)
             self._now.mark()
             self._reset_attributes = attribute_state(self.module)
+            if not self._updates:
+                stack.callback(tensor_state(tensor for _, tensor in named_tensors(self.module)))
             stack.callback(self._now.roll_back)
             stack.callback(self._reset_attributes)
             self._stack = stack.pop_all()
@@ -181,6 +184,10 @@ class Rerun:
                 self.losses.append(loss.detach())
         if self._seeks("nonfinite-loss", "nonfinite-buffer"):
             self._halt_unless_finite(self.losses, Fault("nonfinite-loss", "The loss is not finite.", severity=WARNING))
+        if self._seeks("nonfinite-buffer"):
+            self._halt_unless_finite(
+                values_of(self._variances), Fault("nonfinite-buffer", "The step spoils running statistics.")
+            )
 
     def _name_tensors(self, batch: Any) -> None:
         if self._tracer is not None:
@@ -206,7 +213,7 @@ class Rerun:
     # What stands in for the Trainer
 
     def _log(self, name: str, value: Any, *_: Any, **__: Any) -> None:
-        if "loss" in name.lower() and not self.trainer.training and (loss := loss_of(value)) is not None:
+        if _lightning.names_a_loss(name) and not self.trainer.training and (loss := loss_of(value)) is not None:
             self.losses.append(loss.detach())
 
     def _log_dict(self, dictionary: Any, *_: Any, **__: Any) -> None:

@@ -150,7 +150,13 @@ class Tracer(_torch.DispatchMode):
         self._count += 1
         written = _floats(_torch.written_by(op, args, kwargs))
         inputs = _floats((args, {key: value for key, value in kwargs.items() if key != "out"}))
-        overwritten = {id(t): t.clone() for t in written}
+        # The schema does not tell that these are written.
+        statistics = (
+            _floats([a for key, a in zip(_torch.parameters_of(op), args, strict=False) if key == "running_var"])
+            if "batch_norm" in name and not node
+            else []
+        )
+        overwritten = {id(t): t.clone() for t in written + statistics}
         if name in ("copy_", "fill_"):
             inputs = inputs[1:]
         try:
@@ -159,7 +165,7 @@ class Tracer(_torch.DispatchMode):
             self.failed_at = site
             raise
         carriers = None
-        for output in written or _floats(result):
+        for output in (written or _floats(result)) + statistics:
             if not finite(output):
                 before = [overwritten.get(id(t), t) for t in inputs]
                 carriers = carriers or [

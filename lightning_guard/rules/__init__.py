@@ -19,7 +19,7 @@ RULES.update(
         Rule(
             "nonfinite-buffer",
             "LossGuard",
-            "A buffer, such as BatchNorm's statistics, is spoiled in a step with a non-finite loss.",
+            "A step spoils BatchNorm's statistics, or another buffer along with its loss.",
         ),
         Rule("nonfinite-update", "LossGuard", "The optimizer makes weights NaN or infinite from finite gradients."),
         Rule(

@@ -36,6 +36,16 @@ def _maker(node: Any) -> Any:
     return node
 
 
+def _factors(node: Any) -> list[Any]:
+    """If a node is a product, the makers of those of its factors that have a gradient."""
+    is_product = node is not None and node.name().startswith(("MulBackward", "NativeDropout"))
+    return [_maker(source) for source, _ in node.next_functions if source is not None] if is_product else []
+
+
+def _is_logarithm(node: Any) -> bool:
+    return node is not None and node.name().startswith("Log")
+
+
 def _activation(node: Any) -> str | None:
     return None if node is None else _ACTIVATIONS.get(node.name())
 
@@ -57,6 +67,9 @@ def doubled_activation(call: Call) -> Iterator[Check | Fault]:
     scores, name = call["self"], loss_name(call)
     node = _maker(scores.grad_fn)
     applied = _activation(node) or call.get("activation")
+    # Dropout is a product. A scaled sigmoid, though, is a way to bound logits.
+    if [_activation(factor) for factor in _factors(node)] == ["softmax"]:
+        applied = "softmax"
     if call.op == "binary_cross_entropy":
         if applied == "sigmoid" and node is not None and (first := _activation(_maker(node.next_functions[0][0]))):
             problem = f"The input of {name} passed a {first} and then a sigmoid, so it never falls below 0.5."
@@ -83,14 +96,37 @@ def missing_log_softmax(call: Call) -> Iterator[Check]:
     name = loss_name(call)
     if call.op == "nll_loss_nd" and call["reduction"] == NO_REDUCTION:
         return  # A common way to pick one value from each row.
-    given = {"input": call["log_probs" if call.op == "ctc_loss" else "self"].detach()}
+    scores = call["log_probs" if call.op == "ctc_loss" else "self"]
+    if any(map(_is_logarithm, _factors(_maker(scores.grad_fn)))):
+        return  # Weighted, as by an advantage.
+    given = {"input": (scores := scores.detach())}
     if call.get("log_target"):
         given["target"] = call["target"].detach()
     for argument, values in given.items():
         yield _not_logarithms(name, argument, values)
     if call.op != "kl_div":
-        scores = given["input"]
         yield _other_dimension(name, scores, scores.ndim - 1 if call.op == "ctc_loss" else class_dim(scores))
+    elif scores.ndim and scores.shape == (target := call["target"].detach()).shape:
+        yield _unlike_target(scores, target if call["log_target"] else target.log())
+
+
+def _normalised(logs: Tensor) -> Tensor:
+    """For each dimension, whether these are log-probabilities over it."""
+    return torch.stack([logs.float().logsumexp(dim).abs().amax() < _TOLERANCE for dim in range(logs.ndim)])
+
+
+def _unlike_target(scores: Tensor, target_logs: Tensor) -> Check:
+    ours, theirs = _normalised(scores), _normalised(target_logs)
+
+    def words(_: Tensor) -> tuple[str, str]:
+        given, wanted = int(ours.nonzero()[0]), int(theirs.nonzero()[0])
+        return (
+            f"The input of kl_div is normalised over dimension {given}, and its target over dimension {wanted}.\n"
+            f"input: {described(scores)}",
+            "Apply log_softmax and softmax over the same dimension, that of the classes.",
+        )
+
+    return Check(scores, lambda: ours.any() & theirs.any() & ~(ours & theirs).any(), words)
 
 
 def _not_logarithms(name: str, argument: str, values: Tensor) -> Check:
@@ -110,8 +146,8 @@ def _not_logarithms(name: str, argument: str, values: Tensor) -> Check:
 
 def _other_dimension(name: str, scores: Tensor, classes: int) -> Check:
     def normalised() -> Tensor:
-        totals = [scores.float().logsumexp(dim).abs().amax() < _TOLERANCE for dim in range(scores.ndim)]
-        return torch.stack(totals) & ~totals[classes]
+        along = _normalised(scores)
+        return along & ~along[classes]
 
     def words(along: Tensor) -> tuple[str, str]:
         return (
@@ -160,21 +196,34 @@ def broadcast(call: Call) -> Iterator[Fault]:
             yield broadcast_fault(call.op, scores, target)
 
 
+def _crossed(node: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The shapes of a node's operands, if it sets each of n predictions against each of n targets by accident."""
+    sources = [edge for edge in node.next_functions if edge[0] is not None]
+    weighs = [_is_logarithm(factor) for factor in _factors(node)] == [True]  # A hand-written cross-entropy.
+    if not weighs and node.name() not in ("SubBackward0", "RsubBackward0"):
+        return None
+    result = _torch.node_shape(node)
+    if len(result) < 2 or not 1 < result[0] == result[1] or any(_ON_PURPOSE.search(s.name()) for s, _ in sources):
+        return None
+    column, row = (result[0], 1, *result[2:]), result[1:]
+    shapes = [_torch.node_shape(*source) for source in sources]
+    if len(sources) == 2:  # All pairs of one tensor's values are on purpose.
+        apart = _maker(sources[0][0]) is not _maker(sources[1][0]) and not any("View" in s.name() for s, _ in sources)
+        return (column, row) if apart and len(result) == 2 and set(shapes) == {column, row} else None
+    if shapes == [column]:
+        return column, row
+    return (row, column) if shapes == [row] and len(result) == 2 and not weighs else None
+
+
 def columns_minus_rows(loss: Tensor) -> Iterator[tuple[Any, Fault]]:
-    """Where a hand-written loss subtracts a target of shape [n] from a prediction of [n, 1], or the other way round.
+    """Where a hand-written loss sets a target of shape [n] against a prediction of [n, 1], or the other way round.
 
     Yields the autograd node and the fault. Only the last few operations before the loss are looked at.
     """
-    nodes: set[Any] = {loss.grad_fn} - {None}
+    nodes: set[Any] = {loss.grad_fn}
     for _ in range(10):
+        nodes -= {None}
         for node in nodes:
-            sources = [edge for edge in node.next_functions if edge[0] is not None]
-            if node.name() in ("SubBackward0", "RsubBackward0") and len(sources) == 1:
-                result, prediction = _torch.node_shape(node), _torch.node_shape(*sources[0])
-                square = len(result) == 2 and 1 < result[0] == result[1] and prediction in (result[:1], (result[0], 1))
-                if square and not _ON_PURPOSE.search(sources[0][0].name()):
-                    other = prediction[:1] if len(prediction) == 2 else (*prediction, 1)
-                    yield node, broadcast_fault("A subtraction", prediction, other)
-        nodes = {source for node in nodes if not _MIXES.match(node.name()) for source, _ in node.next_functions} - {
-            None
-        }
+            if shapes := _crossed(node):
+                yield node, broadcast_fault("A product" if "Mul" in node.name() else "A subtraction", *shapes)
+        nodes = {source for node in nodes if not _MIXES.match(node.name()) for source, _ in node.next_functions}

@@ -24,6 +24,7 @@ from lightning_guard.samples.tracking import Loader
 from lightning_guard.scanning.drafting import Draft
 from lightning_guard.wording import described
 
+_BOXES = ((4,), (5,))
 _REFERENCES = 9  # Samples that show what is usual.
 
 
@@ -87,9 +88,13 @@ def _row_layout(batch: Any) -> Any:
 class Examiner(Jobs):
     """Item `indices` is the report on that batch. For a stream, `examine` is the collate function."""
 
-    def __init__(self, loader: Loader, contract: Contract, stage: str, keeps: bool, drafts: bool) -> None:
+    def __init__(
+        self, loader: Loader, contract: Contract, stage: str, keeps: bool, drafts: bool, grouped: bool
+    ) -> None:
         super().__init__(loader, load)
         self._contract, self._stage, self._keeps, self._drafts = contract, stage, keeps, drafts
+        # Whether any two samples may meet in a batch.
+        self._mixes = loader.batched and loader.batch_size != 1 and not (grouped and loader.stacks)
         self._calibrated = False
         self._usual: Any = None  # A sample that the collate function takes.
         self._layout: Any = None  # Of a stacked batch.
@@ -161,7 +166,7 @@ class Examiner(Jobs):
             gauge = next((key for key, size in two.items() if (size, three.get(key)) == (2, 3)), None)
             if self._usual is None or gauge is not None:
                 self._usual, self._gauge = sample, gauge
-                self._layout = _row_layout(made[0]) if loader.batch_size != 1 else None
+                self._layout = _row_layout(made[0]) if self._mixes else None
             if gauge is not None or not loader.batched:
                 break
         self._calibrated = self._usual is not None or loader.indexable
@@ -194,7 +199,7 @@ class Examiner(Jobs):
             return
         for path, leaf in _arrays(sample):
             name = f"Field {path!r}" if path else "The sample"
-            if not np.prod(np.shape(leaf)) and path == self._main:
+            if not np.prod(np.shape(leaf)) and path == self._main and np.shape(leaf)[1:] not in _BOXES:
                 yield Fault(
                     "empty-sample",
                     f"{name} is empty: {described(leaf)}.",
@@ -206,7 +211,7 @@ class Examiner(Jobs):
             if (kind := _nonfinite(leaf)) and not (kind == "-inf" and path in self._masks):
                 advice = "Mend or drop the samples. If it marks something missing, pass ignore=['nonfinite-sample']."
                 yield Fault("nonfinite-sample", f"{name} holds {kind}.", advice, WARNING, topic=f"{path} {kind}")
-        mates = [self._usual] * (self._usual is not None and loader.batched and loader.batch_size != 1)
+        mates = [self._usual] * (self._usual is not None and self._mixes)
         pair = collated(loader, [*mates, sample])
         if sample is None and isinstance(pair, Failure):
             yield failures.none_sample(loader, index)

@@ -156,10 +156,6 @@ def scan_all(args: argparse.Namespace) -> list[tuple[str, Finding]]:
         data = model if data is None else data
         model = None if args.model is None else model
         datamodule = data if isinstance(data, _lightning.DATA_HOOKS) and not hasattr(data, "training_step") else None
-        if model is not None:
-            if model is not data:
-                model.setup("fit")
-            model.configure_model()
         for name, stage, loader in _loaders(data, args.stage, args.batch_size):
             runs = model is not None and (
                 stage == "predict"

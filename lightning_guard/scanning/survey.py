@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import yaml
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler
 from tqdm.auto import tqdm
 
 from lightning_guard import _lightning
@@ -110,7 +110,14 @@ class Survey:
         if model is not None and not hasattr(model, "training_step"):
             raise TypeError(f"scan needs a LightningModule as its model, not a {type(model).__name__}.")
         loader = Loader.of(source)
-        examiner = Examiner(loader, self._contract, stage, keeps=model is not None, drafts=self._draft_file is not None)
+        examiner = Examiner(
+            loader,
+            self._contract,
+            stage,
+            keeps=model is not None,
+            drafts=self._draft_file is not None,
+            grouped=_has_own_batches(source),
+        )
         causes: dict[Any, _Cause] = {}
         total = 0
         with ExitStack() as stack:
@@ -135,11 +142,8 @@ class Survey:
                     *(trial.faults(report.sound) if trial and report.sound else ()),
                 ):
                     cause = causes.setdefault((fault.key, fault.topic), _Cause(fault))
-                    cause.samples += (
-                        []
-                        if position is None or fault.in_code
-                        else [indices[position] if indices else total + position]
-                    )
+                    if position is not None and not fault.in_code:
+                        cause.samples.append(indices[position] if indices else total + position)
                 if report.draft is not None:
                     self._draft.merge(report.draft)
                 total += report.count
@@ -157,8 +161,11 @@ class Survey:
 
     def _summed_up(self, cause: _Cause, loader: Loader, total: int, batching: Batching | None) -> Fault:
         fault, samples = cause.fault, cause.samples
+        samples = list({str(index): index for index in samples}.values())
         if len(samples) == total > 1:
             fault.data = f"All {total} samples are affected, so look at the code first."
+            if fault.rule == "step-error":
+                fault.advice = "A scan runs the step alone: without other hooks, and without the Trainer's loops."
         elif samples and loader.indexable:
             self._naming.blame(fault, Source(replace(loader, batched=True), samples), range(len(samples)))
             fault.data += f" ({len(samples)} of {total})"
@@ -190,6 +197,10 @@ def _indices(source: DataLoader[Any]) -> Sequence[Any]:
     return [index for indices in source.batch_sampler or ([index] for index in sampler) for index in indices]
 
 
+def _has_own_batches(source: DataLoader[Any]) -> bool:
+    return source.batch_sampler is not None and type(source.batch_sampler) is not BatchSampler
+
+
 def _length(source: DataLoader[Any]) -> int | None:
     with suppress(TypeError):
         return len(_indices(source) if Loader.of(source).indexable else source.dataset)  # type: ignore[arg-type]
@@ -215,18 +226,25 @@ def _reports(source: DataLoader[Any], examiner: Examiner) -> Iterator[tuple[Sequ
         return
     workers |= {"collate_fn": unchanged, "worker_init_fn": examiner.start_worker}
     indices, step = _indices(source), loader.batch_size or (8 if loader.batched else 1)
+    places: Sequence[int] = range(0, len(indices), step)
+    own: list[list[Any]] = []
+    if _has_own_batches(source):  # It may group samples that only fit together.
+        own = [Source(loader, batch).indices or [] for batch in source.batch_sampler or ()]
+        drawn = {str(index) for batch in own for index in batch}
+        own += [[index] for index in indices if str(index) not in drawn]
+        places = range(len(own))
     start, deadly = 0, set[Any]()
 
     def chunks(start: int) -> Iterator[Sequence[Any]]:
-        whole = (list(indices[place : place + step]) for place in range(start, len(indices), step))
+        whole = (own[place] if own else list(indices[place : place + step]) for place in places[start:])
         return ([index for index in chunk if index not in deadly] for chunk in whole) if deadly else whole
 
-    while start < len(indices):
+    while start < len(places):
         with tracking.TRACKING if source.num_workers else ExitStack():
             reports = iter(DataLoader(examiner, None, sampler=chunks(start), **workers))
             try:
                 for chunk, report in zip(chunks(start), reports, strict=True):
-                    start += step
+                    start += 1
                     yield chunk, report
             except RuntimeError as error:
                 if not (death := tracking.dead_worker(error)):
