@@ -16,7 +16,7 @@ from lightning_guard import Guard, scan
 @pytest.mark.parametrize(
     "convert", [torch.jit.script, lambda net: torch.jit.trace(net, torch.randn(8, 5), check_trace=False)]
 )
-def test_torchscript(convert, anywhere):
+def test_torchscript(convert):
     assert fit(Guard(), Model(convert(normed())))[1:] == (None, [])
     _, error, _ = fit(Guard(), model := Model(convert(normed())), loader(nan=[19]))
     assert (error.finding.samples, is_finite(model)) == ((19,), True)
@@ -70,7 +70,8 @@ class Remembering(nn.Linear):
 def test_what_the_step_writes_through_data_is_taken_back(kind, anywhere):
     def trained(data):
         torch.manual_seed(0)
-        assert fit(Guard(on_fault="skip"), model := Model(Remembering(kind)), data)[1] is None
+        model = Model(Remembering(kind))
+        assert fit(Guard(on_fault="skip"), model, data)[1] is None
         return state(model)
 
     assert same(trained(loader(nan=[19])), trained(loader(sampler=[*range(16), *range(24, 40)])))
