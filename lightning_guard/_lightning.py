@@ -264,7 +264,8 @@ def step_counter_hooks(optimizer: Any) -> list[tuple[Any, str]]:
 
 def logs_now(trainer: Any) -> bool:
     """Whether the training step that is about to run is one that Lightning logs."""
-    return bool(trainer._logger_connector.should_update_logs)
+    interval = trainer.log_every_n_steps
+    return bool(interval) and (trainer.fit_loop.epoch_loop._batches_that_stepped + 1) % interval == 0
 
 
 def log_step(trainer: Any) -> int:

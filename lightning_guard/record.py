@@ -46,18 +46,15 @@ class Recorder:
     """Holds batches by reference. Only where a step is seen to change its batch does it copy them."""
 
     def __init__(self) -> None:
-        self._changes: dict[tuple[str, int], str] = {}
+        self.changes: dict[tuple[str, int], str] = {}  # What the step of each stage and dataloader is known to change.
 
     def record(self, batch: Any, stage: str, dataloader: int, number: int) -> Record:
-        changes = self._changes.get((stage, dataloader), "values")
+        changes = self.changes.get((stage, dataloader), "values")
         try:
             kept = batches.mapped(batch, _COPIES[changes]) if changes else batch
         except (TypeError, RuntimeError, copy.Error):  # It holds something that cannot be copied.
-            kept, self._changes[stage, dataloader] = batch, ""
+            kept, self.changes[stage, dataloader] = batch, ""
         return Record(kept, stage, sources_of(batch), dataloader, number)
-
-    def learns(self, record: Record) -> bool:
-        return (record.stage, record.dataloader) not in self._changes
 
     def learn(self, record: Record, used: Any) -> None:
         """Compare the copy of a first batch with what its step left of it."""
@@ -68,7 +65,7 @@ class Recorder:
         changed = before.keys() - after.keys() or any(
             old.device == new.device and _differ(old, new) for old, new in shared
         )
-        self._changes[record.stage, record.dataloader] = "values" if changed else "layout" if moved else ""
+        self.changes[record.stage, record.dataloader] = "values" if changed else "layout" if moved else ""
 
 
 def _differ(old: Tensor, new: Tensor) -> bool:

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _FRAMEWORKS = {"torch", "torchmetrics", "numpy", "lightning", "pytorch_lightning"}
@@ -25,6 +25,8 @@ _DRIVERS = (
     "lightning_guard.inspector.rerun",
     "lightning_guard.samples.probe",
 )
+_MOST_KNOWN = 2000
+_known: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
 _PACKAGE = os.path.dirname(__file__)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -74,7 +76,18 @@ class Site:
 
     @classmethod
     def here(cls) -> Site:
-        return cls.of(live_stack())
+        """On a GPU this is asked for every watched operation, so each stack is worked out only once."""
+        frame: FrameType | None = sys._getframe(1)
+        places: list[Any] = []
+        while frame is not None:
+            places += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        if (known := _known.get(key := tuple(places))) is None:
+            if len(_known) > _MOST_KNOWN:
+                _known.clear()
+            stack = list(live_stack())
+            known = _known[key] = cls.of(stack), [frame.f_code for frame, _ in stack]  # These keep their ids taken.
+        return known[0]
 
     @classmethod
     def of_crash(cls, report: str) -> Site:

@@ -106,7 +106,7 @@ class Watcher:
         }
         self._kernels, self._key = ExitStack(), ""
         self._outer: Watcher | None = None
-        self._faults: list[Fault] = []
+        self.faults: list[Fault] = []
         self._verdicts: list[_Verdict] = []
         self._sent: list[tuple[list[_Verdict], Callable[[], list[bool]]]] = []
         self._seen: set[tuple[Any, ...]] = set()
@@ -266,14 +266,14 @@ class Watcher:
 
     def found(self, fault: Fault, site: Site) -> None:
         fault.site = site
-        if len(self._faults) < 100:
-            self._faults.append(fault)
+        if len(self.faults) < 100:
+            self.faults.append(fault)
 
     # Reading the verdicts
 
     def poisoned(self, loss: Tensor) -> Tensor:
         """The loss, or NaN if a fault or a queued verdict will stop this rank. DDP's all-reduce tells the others."""
-        if any(not fault.survivable or self.policy.action(fault) == RAISE for fault in self._faults):
+        if any(not fault.survivable or self.policy.action(fault) == RAISE for fault in self.faults):
             return loss * torch.nan
         stops = [v.failed for v in self._verdicts if v.rule.severity == ERROR and (v.check.slot or self._stops(v))]
         return loss * torch.where(torch.stack(stops).any(), torch.nan, 1).to(loss.dtype) if stops else loss
@@ -297,7 +297,7 @@ class Watcher:
                 for verdict, failed in zip(verdicts, arrived(), strict=True):
                     if failed:
                         self._explain(verdict)
-        faults, self._faults = self._faults, []
+        faults, self.faults = self.faults, []
         return faults
 
     def _explain(self, verdict: _Verdict) -> None:

@@ -51,6 +51,18 @@ def test_waits(device):
     assert waits == [("batch", 2), ("batch", 3), ("update", 3), ("batch", 4), ("batch", 5), ("update", 5), ("batch", 6)]
 
 
+def test_an_expanded_index_is_not_made_whole(device):
+    saved = []
+
+    def step(net, batch):
+        picked = net(batch[0]).gather(1, batch[1][:, None].expand(8, 1000))
+        saved.append(picked.grad_fn._saved_index.untyped_storage().nbytes())
+        return picked.mean()
+
+    assert fit(Guard(), Model(step=step))[1:] == (None, [])
+    assert set(saved) == {8 * 8}
+
+
 def test_a_stand_in_reaches_no_metric_log_or_prediction(device):
     class Scoring(Model):
         def validation_step(self, batch, batch_idx):

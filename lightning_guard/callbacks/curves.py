@@ -31,29 +31,29 @@ class Curves:
         )
         self._latest: dict[str, float] = {}
         self._epoch = trainer.current_epoch
-        self._seen: list[tuple[str, Tensor]] | None = None
+        self.seen: list[tuple[str, Tensor]] | None = None
 
-    def watch(self) -> Callable[[Call], None] | None:
-        """What is to see the losses of the step that begins."""
-        self._seen = [] if _lightning.logs_now(self._trainer) else None
-        return None if self._seen is None else self._note
+    def watch(self) -> Callable[[Call], None]:
+        """What is to see the losses of a step that is logged."""
+        self.seen = []
+        return self._note
 
     def _note(self, call: Call) -> None:
         for argument, name in _ARGUMENTS.items() if _LOSS.search(call.op) else ():
             values = call.get(argument)
             if (
-                self._seen is not None
+                self.seen is not None
                 and type(values) is Tensor
                 and values.layout is torch.strided
                 and not values.is_complex()
                 and values.numel()
             ):
-                self._seen.append(
+                self.seen.append(
                     (f"guard/{loss_name(call)}/{name}", torch.stack(torch.aminmax(values.detach())).float())
                 )
 
     def log(self) -> None:
-        if self._seen is None or _lightning.accumulating(self._trainer):
+        if self.seen is None or _lightning.accumulating(self._trainer):
             return
         if self._epoch != self._trainer.current_epoch:
             self._epoch = self._trainer.current_epoch
@@ -61,14 +61,14 @@ class Curves:
             for pair in self._ranges.values():
                 pair[0].reset()
                 pair[1].reset()
-        for name, ends in self._seen:
+        for name, ends in self.seen:
             for metric, suffix, end in zip(self._ranges[name], ("min", "max"), ends.tolist(), strict=True):
                 key, sign = f"{name}_{suffix}", 1 if suffix == "max" else -1
                 # An update takes a tenth of a small step, so it is left out where it would change nothing.
                 if math.isfinite(end) and sign * end > sign * self._latest.get(key, -sign * math.inf):
                     metric.update(end)
                     self._latest[key] = metric.compute().item()
-        self._seen = None
+        self.seen = None
         self._send(self._latest.copy())
 
     def close(self) -> None:

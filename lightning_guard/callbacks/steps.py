@@ -168,7 +168,7 @@ class Steps:
                 self._flight.note(record)
         if self._fresh:
             self._updates.before_first_step()
-        if training and self._curves is not None:
+        if training and self._curves is not None and _lightning.logs_now(self._trainer):
             self._watcher.on_loss = self._curves.watch()
         evaluates = self._checks_losses and not training and not self._trainer.predicting
         totals = _lightning.logged_losses(self._trainer) if evaluates else {}
@@ -220,7 +220,7 @@ class Steps:
     def _passed(self, record: Record | None, args: tuple[Any, ...], lane: Lane) -> None:
         if record is not None and not lane.dropped:
             self._triage.largest.note(record.batch)
-            if self._recorder.learns(record):
+            if (record.stage, record.dataloader) not in self._recorder.changes:
                 self._recorder.learn(record, _lightning.step_batch(record.stage, args))
                 self._triage.settle(
                     environment.after_first_batch(record, _lightning.active_loaders(self._trainer), self._policy)
@@ -235,7 +235,7 @@ class Steps:
         self._updates.after_step()
         if self._triage.monitor is not None:
             self._triage.monitor.agreement.count_batches()
-        if self._curves is not None:
+        if self._curves is not None and self._curves.seen is not None:
             self._curves.log()
 
     def _abandon(self, lane: Lane) -> Any:

@@ -42,7 +42,7 @@ class Updates:
         self._checks_gradients = "nonfinite-gradient" in self._rules
         self._variances = running_variances(self._module) if "nonfinite-buffer" in self._rules else []
         self._found: list[Fault] = []
-        self._unseen = "broadcast" in self._rules  # No loss has been looked at yet.
+        self._unseen = len(trainer.optimizers) * ("broadcast" in self._rules)  # Losses whose graph is yet to be read.
         self._unverified: set[int] = set()  # Optimizers that have not stepped in this run.
         self._stepping = False
         self.attempted = False  # An optimizer was asked to step in this batch.
@@ -84,15 +84,16 @@ class Updates:
         if "nonfinite-loss" in self._rules:
             self.check_loss(loss_of(loss))
         if self._unseen:
-            self._unseen = False
+            self._unseen -= 1
             self._found += [fault for _, fault in structure.columns_minus_rows(loss)]
         if self._distributed and not self._votes:
             loss = watcher.poisoned(loss)
         if watcher.deferred:
             watcher.send()
         backward(loss, *args, **kwargs)
-        for fault in watcher.take():  # The device is busy with the backward pass meanwhile.
-            self._found += self._after_bad_loss(fault) if fault.rule == "nonfinite-loss" else [fault]
+        if watcher.deferred or watcher.faults:
+            for fault in watcher.take():  # The device is busy with the backward pass meanwhile.
+                self._found += self._after_bad_loss(fault) if fault.rule == "nonfinite-loss" else [fault]
 
     def _after_bad_loss(self, fault: Fault) -> list[Fault]:
         """Gradients that are spoiled too are judged later, unless a GradScaler will pass over them in silence."""
@@ -109,7 +110,9 @@ class Updates:
 
     def faults(self) -> list[Fault]:
         """All that has been found since the last call."""
-        found, self._found = self._found + self._watcher.take(), []
+        found, self._found = self._found, []
+        if self._watcher.deferred or self._watcher.faults:
+            found += self._watcher.take()
         return found
 
     # Gradients

@@ -83,6 +83,7 @@ class Within(Check):
     ) -> None:
         self.values, self.words, self.slot, self.if_used = values, words, slot, False
         self.low, self.high, self.allow, self.nan_fails = low, high, allow, nan_fails
+        self._clamped: Tensor | None = None
 
     def passes(self) -> bool:
         if not self.values.numel():
@@ -91,7 +92,16 @@ class Within(Check):
         return (self.low <= least and most <= self.high) or super().passes()
 
     def bad(self) -> Tensor:  # type: ignore[override]
-        values = self.values.detach()
+        values = self.values
+        whole = type(self.low) is type(self.high) is int and self.low <= self.high
+        if whole and values.dtype is torch.int64 and not self.allow:
+            # Indices are the usual case. This takes the fewest kernels, and an expanded one stays as small as it is.
+            if expanded := 0 in (strides := values.stride()):
+                values = values[tuple(slice(None if stride else 1) for stride in strides)]
+            clamped = values.clamp(self.low, self.high)
+            self._clamped = clamped.expand_as(self.values) if expanded else clamped
+            return (clamped != values).expand_as(self.values) if expanded else clamped != values
+        values = values.detach()
         if values.element_size() < 4 and not values.is_floating_point():
             values = values.int()  # A bound outside a narrow type would wrap around.
         if self.nan_fails and values.is_floating_point():
@@ -103,7 +113,7 @@ class Within(Check):
         return bad
 
     def mend(self, bad: Tensor) -> Tensor:  # type: ignore[override]
-        return torch.where(bad, 0, self.values)
+        return torch.where(bad, 0, self.values) if self._clamped is None else self._clamped
 
 
 Checker = Callable[[Call], Iterable[Check | Fault]]

@@ -103,12 +103,12 @@ _feeds: dict[int, _Feed] = {}  # By the iterator's id, for as long as it lives. 
 rescuers: list[Callable[[Exception, Source], list[Any]]] = []
 
 
-def _feed(iterator: Any) -> _Feed:
-    return _feeds.get(id(iterator)) or _feeds.setdefault(id(iterator), _Feed(iterator))
+def _new_feed(iterator: Any) -> _Feed:
+    return _feeds.setdefault(id(iterator), _Feed(iterator))
 
 
 def _on_draw(iterator: Any, ticket: int, index: Any) -> None:
-    feed = _feed(iterator)
+    feed = _feeds.get(id(iterator)) or _new_feed(iterator)
     if ticket == 0:  # Persistent workers start each epoch anew.
         feed.drawn.clear()
     if feed.indexable:
@@ -116,7 +116,7 @@ def _on_draw(iterator: Any, ticket: int, index: Any) -> None:
 
 
 def _on_next(iterator: Any, load: Callable[[Any], Any]) -> Any:
-    feed = _feed(iterator)
+    feed = _feeds.get(id(iterator)) or _new_feed(iterator)
     try:
         batch = load(iterator)
         source = feed.delivered(iterator)
