@@ -297,10 +297,20 @@ def logged_state(trainer: Any) -> Callable[[], None]:
     before = {key: (result, dict(vars(result))) for key, result in results.items()}
 
     def restore() -> None:
+        # In evaluation a rank skips by itself, and must still join the others in reducing each key.
+        alone = trainer.world_size > 1 and not trainer.training
+        live = {key: result for key, result in results.items() if alone and not result.has_reset}
+        owed = {key: result for key, result in live.items() if result.meta.sync.should or not result.is_tensor}
+        for key, result in owed.items():
+            if key not in before and result.is_tensor:
+                result.reset()
         results.clear()
+        results.update(owed)
         for key, (result, state) in before.items():
             vars(result).update(state)
             results[key] = result
+        for result in owed.values():
+            result.has_reset = False
 
     return restore
 

@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("command", nargs="+", help="after --, as in: run -- python train.py")
     scan = command(_scan, "scan", "Check every sample before training. Exits with 1 if there are findings.")
     scan.add_argument(
-        "source", nargs="+", help="LightningCLI config files, or module:name of a loader, dataset or datamodule"
+        "source", nargs="*", help="LightningCLI config files, or module:name of a loader, dataset or datamodule"
     )
     scan.add_argument(
         "--model",

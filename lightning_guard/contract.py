@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_guard.batches import children, field_name
+from lightning_guard.files import is_yaml, read_mapping
 from lightning_guard.finding import Fault
 from lightning_guard.rules.base import Check, Within, offenders
 from lightning_guard.shapes import Shape, Sizes
@@ -175,7 +177,9 @@ def _broken(problem: str, in_code: bool = False) -> Fault:
 class Contract:
     """The `batch` option, parsed. docs/contracts.md has the notation."""
 
-    def __init__(self, declared: Mapping[Any, Any]) -> None:
+    def __init__(self, declared: Mapping[Any, Any] | str | os.PathLike[str]) -> None:
+        if isinstance(declared, (str, os.PathLike)) and is_yaml(declared):
+            declared = read_mapping(declared)
         if not isinstance(declared, Mapping):
             raise ValueError(
                 f"batch maps each field to its options, as in {{label: {{range: [0, 9]}}}}, not {declared!r}."

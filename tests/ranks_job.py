@@ -131,6 +131,12 @@ class Job(Model):
             ) if "log" in self.options else None
         return loss
 
+    def val_dataloader(self):
+        return DataLoader(dataset(8, label=[1]), 4)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", classify(self.net, batch), sync_dist=True)
+
     def weights(self):
         return [_torch.dense_part(parameter).double().sum().item() for parameter in self.parameters()]
 
@@ -179,7 +185,7 @@ def main(scenario, *options):
         accumulate_grad_batches=int(given.get("accumulate", 1)),
         plugins=scaler if "scaler" in options else None,
         use_distributed_sampler=scenario != "lengths",
-        limit_val_batches=0,
+        limit_val_batches=int("validate" in options),
     )
     try:
         runner.fit(Job(scenario, options))

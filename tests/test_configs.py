@@ -63,6 +63,14 @@ def test_the_config_that_lightning_saves_runs_again(cli):
 
 
 @pytest.mark.filterwarnings("ignore::lightning_guard.GuardWarning")
+def test_a_contract_in_a_file_of_its_own(cli):
+    Path("draft.yaml").write_text("label: {range: [0, 20]}")
+    guard = "{class_path: lightning_guard.Guard, init_args: {batch: draft.yaml, on_fault: Raise}}"
+    Path("base.yaml").write_text(f"trainer: {{callbacks: [{guard}]}}")
+    with pytest.raises(GuardError, match="outside: 255"):
+        cli("--config", "base.yaml")
+
+
 def test_overlays_combine(cli):
     trainer = cli(f"--config={CONFIGS / 'contract.yaml'}", f"--config={CONFIGS / 'skip.yaml'}", "--data.label=21")
     assert (trainer.global_step, [finding.rule for finding in guard_of(trainer).findings]) == (4, ["contract"])

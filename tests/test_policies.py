@@ -96,6 +96,11 @@ def test_a_nan_that_is_only_logged_is_told_once_though_the_mean_keeps_it(anywher
     assert [finding.rule for finding in guard.findings] == ["nonfinite-loss"]
 
 
+def test_a_mistyped_field_is_not_skipped():
+    runner, error, _ = fit(Guard({"lable": {"range": [0, 1]}}, on_fault="skip"))
+    assert (error.finding.rule, runner.global_step) == ("contract", 0)
+
+
 class Pair(pl.LightningModule):
     """Two optimizers. Only the second sees the features."""
 

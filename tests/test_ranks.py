@@ -108,6 +108,13 @@ def test_all_ranks_skip_the_same_step(options):
     assert result.stderr.count("Sample: 37\n") == 1
 
 
+def test_a_rank_that_skips_in_validation_still_joins_the_reduction():
+    result = job("healthy validate on_fault=skip timeout=20")
+    assert result.returncode == 0, result.stderr
+    assert 0 < result.ranks[0]["logged"]["val_loss"] == result.ranks[1]["logged"]["val_loss"] < 5
+    assert "Samples in evaluation: 1." in result.stderr
+
+
 def test_a_sharded_model_stops_with_the_sample_by_its_position():
     result = job("label sharded device")
     assert (result.returncode != 0, result.messages) == (True, 2), result.stderr

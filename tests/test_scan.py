@@ -47,6 +47,7 @@ def test_all_bad_samples_in_one_pass_by_cause(workers):
     ]
     text = "\n".join(map(str, findings))
     assert line_of("unreadable") in text
+    assert "1 of 1 values is outside: 11." in text
     assert "Field 'audio' is float32[1, 8] where the others have float32[2, 8]." in text
     assert torch.equal(before, torch.get_rng_state())
 
@@ -213,7 +214,7 @@ def test_a_draft_contract_holds_for_the_data_that_it_came_from():
         "image": {"dtype": "float32", "shape": "_ 3 4 4", "range": [0, 1]},
         "mask": {"dtype": "int64", "shape": "_ 2", "range": [0, 4], "allow": [255]},
     }
-    assert scan(DataLoader(samples, 3), batch=draft) == []
+    assert scan(DataLoader(samples, 3), batch="draft.yaml") == []
     with pytest.raises(ValueError, match="needs a new file"):
         scan(DataLoader(samples), write_contract="draft.yaml")
 
@@ -273,7 +274,7 @@ def command(*arguments):
 
 
 def test_the_command_takes_a_config_and_prints_json():
-    result = command(script(CONFIG, "config.yaml"), "--model", "--json")
+    result = command(script(CONFIG, "config.yaml"), "--json", "--model")
     found = [(each["loader"], each["rule"], each["samples"]) for each in json.loads(result.stdout)]
     assert found == [("train", "class-range", [9]), ("validate", "nonfinite-sample", [2])]
     assert result.returncode == 1

@@ -17,6 +17,7 @@ from lightning_guard.replay.saving import Limits
 from lightning_guard.samples.naming import Naming
 from lightning_guard.wording import unknown
 
+Batch = dict[Any, Any] | str | os.PathLike | None  # type: ignore[type-arg]
 OnFault = str | dict[str, str] | None
 Ignore = str | list[str] | tuple[str, ...] | None
 
@@ -90,12 +91,13 @@ class BatchGuard(Part):
     """Checks shapes, dtypes and value ranges of each batch against a contract.
 
     Args:
-        batch: Maps each field to what must hold, as in `{"label": {"shape": "b", "range": [0, 9]}}`.
+        batch: Maps each field to what must hold, as in `{"label": {"shape": "b", "range": [0, 9]}}`. Or a YAML file
+            that does.
     """
 
     def __init__(
         self,
-        batch: dict[Any, Any] | None = None,
+        batch: Batch = None,
         on_fault: OnFault = None,
         ignore: Ignore = (),
         max_skips: int | None = None,
@@ -222,7 +224,7 @@ class Guard(Part):
 
     def __init__(
         self,
-        batch: dict[Any, Any] | None = None,
+        batch: Batch = None,
         on_fault: OnFault = "raise",
         ignore: Ignore = (),
         max_skips: int | None = None,

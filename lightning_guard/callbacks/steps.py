@@ -91,8 +91,11 @@ class Steps:
         if self._curves is not None:
             self._curves.close()
         if skipped := self._triage.skipped:
-            samples = sorted({index for fault in skipped for index in fault.samples})
-            named = f" Samples: {listed(samples, 50)}." if samples else ""
+            named = ""
+            for title, training in (("Samples", True), ("Samples in evaluation", False)):
+                chosen = (finding for finding in skipped if (finding.stage == "train") == training)
+                if samples := sorted({index for finding in chosen for index in finding.samples}):
+                    named += f" {title}: {listed(samples, 50)}."
             self._reporter.remark(
                 f"rank {self._trainer.global_rank} skipped steps for {counted(len(skipped), 'fault')}.{named} "
                 f"All are in {self._reporter.folder}"

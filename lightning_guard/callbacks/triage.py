@@ -47,7 +47,7 @@ class Triage:
         self.arriving: Record | None = None  # Loaded, and not yet in a window.
         self.spoiled_batch = False  # The batch is known to be bad before its step.
         self.unexplained: Fault | None = None  # A gradient that may be another rank's doing.
-        self.skipped: list[Fault] = []
+        self.skipped: list[Finding] = []
         self.stopped: BaseException | None = None
         self.device_failed = False
         self._passed_over: Counter[tuple[Any, str]] = Counter()
@@ -155,12 +155,9 @@ class Triage:
             return
         action = self._policy.action(fault)
         skippable = in_step and (alone or finished) and not _lightning.hides_gradients(self._trainer)
-        if (
-            action == SKIP
-            and skippable
-            and not self.device_failed
-            and fault.rule not in ("nonfinite-update", "unused-parameters")
-        ):
+        mistyped = fault.rule == "contract" and fault.in_code and self.lane.control is None
+        futile = mistyped or self.device_failed or fault.rule in ("nonfinite-update", "unused-parameters")
+        if action == SKIP and skippable and not futile:
             self.skip(fault, saved)
         elif action == IGNORE or (action == WARN and fault.survivable):
             if isinstance(saved, Path):
@@ -175,10 +172,10 @@ class Triage:
         lane = self.lane
         lane.dropped, lane.last_skipped, self.spoiled_batch = True, fault, True
         fault.values = fault.bad = None
-        self.skipped.append(fault)
         context = self._context(f"The step was skipped. {self._moved()}".strip(), saved)
+        self.skipped.append(self.reporter.finding(fault, **context))
         if isinstance(saved, Path):
-            capsule.amend(saved, self.reporter.finding(fault, **context))
+            capsule.amend(saved, self.skipped[-1])
         self.reporter.warn(fault, repeats=True, **context)
 
     def stop_skipping(self) -> NoReturn:

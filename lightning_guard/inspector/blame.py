@@ -233,7 +233,7 @@ def blame(
             if not trial.ordered:
                 fault.data = lines(fault.data, contents(source, None))
             return source
-    fault.data = f"No sample of batch {record.number} stands out, so look at the code and the weights first."
+    fault.data = f"No sample of batch {record.number} stands out, so look at the code first."
     return None
 
 

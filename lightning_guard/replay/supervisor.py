@@ -92,7 +92,9 @@ def _post_mortem(root: Path, code: int, seconds: float) -> Finding | None:
         site=Site.of_crash(crash),
         data=held,
     )
-    finding = fault.finding(**{name: state[name] for name in ("stage", "epoch", "step", "rank")})
+    finding = fault.finding(
+        stage=state["stage"].replace("_", " "), **{name: state[name] for name in ("epoch", "step", "rank")}
+    )
     with suppress(OSError):
         run = Path(state["folder"])
         if state.get("saved"):

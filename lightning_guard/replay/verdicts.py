@@ -182,7 +182,7 @@ def _judged(manifest: capsule.Manifest, first: Outcome, on_cpu: Outcome | None, 
         )
     return Verdict(
         "transient",
-        "It passes with the exact weights and batch: memory pressure, hardware, or code that has been mended since.",
+        "It passes with the exact weights and batch. Unless the code was mended since, suspect memory or hardware.",
         None,
         loss,
     )

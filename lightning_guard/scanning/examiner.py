@@ -229,7 +229,9 @@ class Examiner(Jobs):
         elif self._contract.terms:
             batch = collated(loader, [sample] * (loader.batch_size or 1))
             if not isinstance(batch, Failure) and (fault := self._breach(batch)):
-                yield fault
+                # The full size is for a contract that fixes it. Values are counted in the sample alone.
+                alone = self._breach(collated(loader, [sample]))
+                yield alone if alone and alone.topic == fault.topic and "outside" in alone.problem else fault
 
     def _odd(self, sample: Any, pair: Any, index: Any) -> Fault:
         odd, usual = failures.layout(sample), failures.layout(self._usual)

@@ -14,10 +14,12 @@ from typing import Any
 import jsonargparse
 import torch
 import yaml
+from pytorch_lightning import seed_everything
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_guard import _lightning, _torch
 from lightning_guard.contract import Contract
+from lightning_guard.files import is_yaml, read_mapping
 from lightning_guard.finding import Finding
 from lightning_guard.samples.naming import Naming
 from lightning_guard.scanning.survey import Survey
@@ -39,16 +41,6 @@ def _imported(path: str) -> Any:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"cannot import {path!r}: {error}. Write it as package.module:name or file.py:name.") from None
-
-
-def _read(file: Path) -> dict[Any, Any]:
-    try:
-        content = yaml.safe_load(file.read_bytes())
-    except yaml.YAMLError as error:
-        raise ValueError(f"{file} is not valid YAML: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{file} must hold a mapping, not {content!r:.60}.")
-    return content
 
 
 def _built(configs: list[dict[str, Any]], section: str, path: str | None) -> Any:
@@ -83,6 +75,16 @@ def _declared(configs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             for callback in callbacks if isinstance(callbacks, list) else [callbacks]:
                 if isinstance(callback, dict) and str(callback.get("class_path")).endswith("Guard"):
                     yield callback.get("init_args") or {}
+
+
+def _contract(file: Path | None, declared: list[dict[str, Any]]) -> Contract:
+    """That of a file, which may be a config too, or else that of the configs' guards."""
+    if file is not None:
+        content = read_mapping(file)
+        declared = list(_declared([content])) or [{"batch": content}]
+    contract = Contract({})
+    contract.terms = [term for options in declared for term in Contract(options.get("batch") or {}).terms]
+    return contract
 
 
 def _ranks(configs: list[dict[str, Any]]) -> int:
@@ -127,32 +129,29 @@ def _loaders(data: Any, stages: list[str] | None, batch_size: int | None) -> Ite
 
 def scan_all(args: argparse.Namespace) -> list[tuple[str, Finding]]:
     sys.path.insert(0, os.getcwd())
-    files = [Path(source) for source in args.source if Path(source).suffix.lower() in (".yaml", ".yml", ".json")]
-    if len(files) != len(args.source) and len(args.source) > 1:
+    if not args.source and is_yaml(args.model or ""):  # As in `scan --model config.yaml`.
+        args.source, args.model = [args.model], ""
+    files = list(filter(is_yaml, args.source))
+    if (len(files) != len(args.source) and len(args.source) > 1) or not args.source:
         raise ValueError("give either config files or one import path.")
-    configs = [config.get("fit", config) for config in map(_read, files)]
+    configs = [config.get("fit", config) for config in map(read_mapping, files)]
     declared = list(_declared(configs))
-    contract = Contract(
-        _read(args.contract)
-        if args.contract
-        else {k: v for each in declared for k, v in (each.get("batch") or {}).items()}
-    )
     ignore = [*args.ignore, *_torch.tree_leaves([each.get("ignore") or [] for each in declared])]
-    survey = Survey(contract, ignore, Naming(), args.write_contract, progress=True)
+    survey = Survey(_contract(args.contract, declared), ignore, Naming(), args.write_contract, progress=True)
     findings: list[tuple[str, Finding]] = []
     with redirect_stdout(sys.stderr):  # The user's code may print, and the output may be JSON.
-        data = _built(configs, "data", args.data) if files else _called(_imported(args.source[0]))
+        # Seeded and built in LightningCLI's order, so that a random split comes out the same.
+        for config in configs:
+            if type(seed := config.get("seed_everything")) is int:
+                seed_everything(seed, verbose=False)
         model = None
-        if args.model is not None or data is None:
-            model = (
-                _built(configs, "model", args.model)
-                if files
-                else _called(_imported(args.model))
-                if args.model
-                else data
-            )
-            if not hasattr(model, "training_step"):
-                raise ValueError("there is no LightningModule. Name one with --model MODULE:NAME, or in the config.")
+        if files and (args.model is not None or not (args.data or any(config.get("data") for config in configs))):
+            model = _built(configs, "model", args.model)
+        data = _built(configs, "data", args.data) if files else _called(_imported(args.source[0]))
+        if not files and args.model is not None:
+            model = _called(_imported(args.model)) if args.model else data
+        if (args.model is not None or data is None) and not hasattr(model, "training_step"):
+            raise ValueError("there is no LightningModule. Name one with --model MODULE:NAME, or in the config.")
         data = model if data is None else data
         model = None if args.model is None else model
         datamodule = data if isinstance(data, _lightning.DATA_HOOKS) and not hasattr(data, "training_step") else None

@@ -34,7 +34,7 @@ from lightning_guard.wording import counted, listed, unknown
 def scan(
     loader: DataLoader[Any],
     model: Any = None,
-    batch: Mapping[Any, Any] | None = None,
+    batch: Mapping[Any, Any] | str | os.PathLike[str] | None = None,
     *,
     stage: str = "train",
     batch_size: int | None = None,
