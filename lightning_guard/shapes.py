@@ -90,7 +90,8 @@ class Shape:
             given[span] = [given[span]]
         elif extra:
             least = "" if self._variadic is None else "at least "
-            return f"it has {len(shape)} {'axis' if len(shape) == 1 else 'axes'}, not {least}{len(self.axes) - bool(least)}"
+            axes = "1 axis" if len(shape) == 1 else f"{len(shape)} axes"
+            return f"it has {axes}, not {least}{len(self.axes) - bool(least)}"
         for position, (axis, size) in enumerate(zip(self.axes, given, strict=True)):
             if axis.broadcasts and size == 1:
                 continue
