@@ -31,16 +31,17 @@ def cublas():
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("needs Linux and a C compiler")
 
+    # The version is one that no real torch has loaded already.
     def build(file, code, *flags):
         Path(file).parent.mkdir(exist_ok=True)
         command = ["cc", "-shared", "-fPIC", "-xc", "-", "-xnone", f"-Wl,-soname,{Path(file).name}", "-o", file, *flags]
         subprocess.run(command, input=code, text=True, check=True)
 
     for folder in ("wheel", "system"):
-        build(f"{folder}/libcublasLt.so.12", "int part(void) { return 0; }")
-    flags = "wheel/libcublasLt.so.12", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"
-    build("wheel/libcublas.so.12", "int part(void); int work(void) { return part(); }", *flags)
-    return Path("wheel/libcublas.so.12").resolve()
+        build(f"{folder}/libcublasLt.so.99", "int part(void) { return 0; }")
+    flags = "wheel/libcublasLt.so.99", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"
+    build("wheel/libcublas.so.99", "int part(void); int work(void) { return part(); }", *flags)
+    return Path("wheel/libcublas.so.99").resolve()
 
 
 @pytest.mark.parametrize("ending", ["pass", "fail"])
@@ -49,7 +50,7 @@ def test_mixed_libraries(cublas, ending):
     told = run(script(TRAIN), cublas, ending, LD_LIBRARY_PATH=str(system)).stderr
     assert told.count("lightning_guard: ") == 1
     assert f"lightning_guard: {'mixed-libraries' if ending == 'pass' else 'device-error'}" in told
-    assert all(text in told for text in (str(cublas), f"{system}/libcublasLt.so.12", "unset LD_LIBRARY_PATH"))
+    assert all(text in told for text in (str(cublas), f"{system}/libcublasLt.so.99", "unset LD_LIBRARY_PATH"))
 
 
 def test_matching_libraries_pass_though_the_variable_is_set(cublas):

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -178,7 +179,9 @@ def _torch_settings() -> dict[str, Any]:
 
 def _matmul_precision() -> str:
     try:
-        return torch.get_float32_matmul_precision()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Some releases call it deprecated.
+            return torch.get_float32_matmul_precision()
     except RuntimeError:  # It was set for one backend only.
         return "high"
 
