@@ -103,8 +103,9 @@ class Monitor:
         return self.verdict
 
     def linger(self) -> None:
+        """Keep the process from exiting before the rank that prints, without holding up its `on_exception` hooks."""
         self._leaving = True
-        time.sleep(max(self._heard_at + _HEAD_START - time.monotonic(), 0))
+        threading.Thread(target=time.sleep, args=[max(self._heard_at + _HEAD_START - time.monotonic(), 0)]).start()
 
     # The monitor's thread
 

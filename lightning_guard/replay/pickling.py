@@ -11,6 +11,7 @@ from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -150,6 +151,11 @@ def unpack(stem: Path, device: torch.device, others: Mapping[str, Tensor] | None
     made: dict[str, Tensor] = {}
 
     class Unpacker(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            # The random state holds an array, and NumPy 2 has renamed the module that makes it.
+            older = np.__version__.startswith("1.")
+            return super().find_class(module.replace("numpy._core", "numpy.core") if older else module, name)
+
         def persistent_load(self, reference: Any) -> Any:
             if reference[0] == "omitted":
                 return None
