@@ -19,6 +19,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 _WARM_UP = 2  # Steps.
 _RUN_SECONDS = 0.15
+_LEAST_STEPS = {"cpu": 3, "cuda": 12}  # The host needs some to get ahead of a GPU.
 LONG_RUN_SECONDS = 12  # Long enough for snapshots.
 
 
@@ -60,7 +61,7 @@ def timed(workload: Workload, tool: str, steps: int, device: str) -> tuple[float
 
 
 def steps_for(seconds: float, workload: Workload, device: str) -> int:
-    count = [max(math.ceil(seconds / timed(workload, "nothing", 4, device)[0]), 3)]
+    count = [max(math.ceil(seconds / timed(workload, "nothing", 4, device)[0]), _LEAST_STEPS[device])]
     if torch.distributed.is_initialized():
         torch.distributed.broadcast_object_list(count)
     return count[0]
@@ -90,9 +91,10 @@ def compare(name: str, tools: Sequence[str], rounds: int, device: str) -> None:
         seconds = timed(workload, tool, steps, device)[0]
         plain.append(timed(workload, "nothing", steps, device)[0])
         ratios[tool].append(seconds / statistics.mean(plain[-2:]))
-    step, own = own_time(workload, LONG_RUN_SECONDS, device)
+    rows = {tool: interval(values) for tool, values in ratios.items()}
+    if device == "cpu":  # On a GPU the stopwatch would count waits that cost nothing.
+        step, own = own_time(workload, LONG_RUN_SECONDS, device)
+        rows["Guard, own work"] = f"{step / (step - own):.4f} ({own * 1e6:.0f} us a step)"
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
         print(f"\n{name}: {statistics.median(plain) * 1e3:.1f} ms a step")
-        for tool, values in ratios.items():
-            print(f"  {tool:24}{interval(values)}")
-        print(f"  {'Guard, own work':24}{step / (step - own):.4f} ({own * 1e6:.0f} us a step)", flush=True)
+        print(*(f"  {tool:24}{figure}" for tool, figure in rows.items()), sep="\n", flush=True)

@@ -48,7 +48,7 @@ TOOLS: dict[str, Callable[[], dict[str, Any]]] = {
     "nothing": dict,
     "Guard": _with(lightning_guard.Guard),
     "hand-written": _with(HandWritten),
-    "BatchGuard": _with(partial(lightning_guard.BatchGuard, {"x": {"shape": "b ..."}, "y": {"range": [0, 499]}})),
+    "BatchGuard": _with(partial(lightning_guard.BatchGuard, {"x": {"shape": "b ..."}, "y": {"range": [0, 2**14]}})),
     **{name: _with(getattr(lightning_guard, name)) for name in _PARTS},
     "detect_anomaly": lambda: {"detect_anomaly": True},
     "SpikeDetection": _with(partial(SpikeDetection, warmup=10, rtol=1e9)),

@@ -59,10 +59,10 @@ def mlp(batch_size: int = 32, width: int = 64, depth: int = 1, fields: int = 2) 
     return Workload(Task(net, classify), samples, batch_size)
 
 
-def transformer(batch_size: int = 4, width: int = 64) -> Workload:
-    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
-    net = nn.Sequential(nn.Embedding(500, width), nn.TransformerEncoder(layer, 2), nn.Linear(width, 500))
-    samples = [{"x": torch.randint(500, (32,)), "y": torch.randint(500, (32,))} for _ in range(256)]
+def transformer(batch_size: int = 4, width: int = 64, depth: int = 2, length: int = 32, words: int = 500) -> Workload:
+    layer = nn.TransformerEncoderLayer(width, max(4, width // 64), 4 * width, batch_first=True)
+    net = nn.Sequential(nn.Embedding(words, width), nn.TransformerEncoder(layer, depth), nn.Linear(width, words))
+    samples = [{"x": torch.randint(words, (length,)), "y": torch.randint(words, (length,))} for _ in range(256)]
     return Workload(Task(net, classify), samples, batch_size)
 
 
@@ -80,7 +80,7 @@ def recurrent() -> Workload:
     return Workload(Task(net, loss), samples, 16)
 
 
-def graph() -> Workload:
+def graph(nodes: int = 300, width: int = 32, count: int = 32) -> Workload:
     def loss(net: nn.ModuleList, batch: Batch) -> Tensor:
         x, (source, target) = batch["x"], batch["edges"]
         for layer in net[:-1]:
@@ -91,9 +91,11 @@ def graph() -> Workload:
             x = x + torch.zeros_like(x).index_add_(0, target, messages).relu()
         return F.cross_entropy(net[-1](x)[batch["labelled"]], batch["y"])
 
-    net = nn.ModuleList([*(nn.Linear(32, 32) for _ in range(6)), nn.Linear(32, 7)])
-    shapes = {"edges": (300, (2, 2400)), "labelled": (300, (100,)), "y": (7, (100,))}
-    samples = [{"x": torch.randn(300, 32)} | {k: torch.randint(*v) for k, v in shapes.items()} for _ in range(32)]
+    net = nn.ModuleList([*(nn.Linear(width, width) for _ in range(6)), nn.Linear(width, 7)])
+    shapes = {"edges": (nodes, (2, 8 * nodes)), "labelled": (nodes, (100,)), "y": (7, (100,))}
+    samples = [
+        {"x": torch.randn(nodes, width)} | {k: torch.randint(*v) for k, v in shapes.items()} for _ in range(count)
+    ]
     return Workload(Task(net, loss), samples, None)
 
 
@@ -140,7 +142,37 @@ def ddp() -> Workload:
     return workload
 
 
+def _pinned(workload: Workload, **options: Any) -> Workload:
+    """Batches that are collated and pinned ahead, so that the GPU waits for nothing but the guard."""
+    batches = [{name: values.pin_memory() for name, values in batch.items()} for batch in workload.loader(3)]
+    return Workload(workload.module, batches, None, options=options)
+
+
+def large_transformer() -> Workload:
+    return _pinned(transformer(32, 768, 12, 512, 16384), precision="bf16-mixed")
+
+
+def large_compiled() -> Workload:
+    workload = _pinned(transformer(40, 768, 12, 512, 16384), precision="bf16-mixed")
+    for layer in workload.module.net[1].layers:
+        layer.compile()
+    return workload
+
+
+def large_resnet() -> Workload:
+    import timm
+
+    net = timm.create_model("resnet50").to(memory_format=torch.channels_last)
+    samples = [{"x": torch.rand(3, 224, 224), "y": torch.randint(1000, ())} for _ in range(64)]
+    return _pinned(Workload(Task(net, classify), samples, 256), precision="bf16-mixed")
+
+
+def large_graph() -> Workload:
+    return _pinned(graph(100_000, 256, 3))
+
+
+_ANYWHERE = (mlp, transformer, recurrent, graph, segmentation, pretrained, compiled, validation, ddp)
+_ON_GPU = (large_transformer, large_compiled, large_resnet, large_graph)
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    make.__name__: make
-    for make in (mlp, transformer, recurrent, graph, segmentation, pretrained, compiled, validation, ddp)
+    make.__name__: make for make in (*_ANYWHERE, *_ON_GPU * torch.cuda.is_available())
 }

@@ -2,10 +2,11 @@ import logging
 import threading
 
 import device as simulated
+import helpers
 import pytest
 import torch
 
-from lightning_guard import _torch
+from lightning_guard import _torch, devices
 
 for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
@@ -50,7 +51,46 @@ def device():
         yield device
 
 
+class Cuda:
+    @property
+    def dead(self):
+        return not devices.alive(torch.device("cuda"))
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Trainers use the real GPU."""
+    monkeypatch.setitem(helpers.QUIET, "accelerator", "cuda")
+    monkeypatch.setitem(helpers.QUIET, "devices", 1)
+    return Cuda()
+
+
+@pytest.fixture
+def host():
+    return None
+
+
 @pytest.fixture(params=["host", "device"])
-def anywhere(request):
+def on_cpu(request):
     """Run a test on the plain CPU and on the simulated device."""
-    return request.getfixturevalue("device") if request.param == "device" else None
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["host", "device", pytest.param("cuda", marks=pytest.mark.gpu)])
+def anywhere(request):
+    """Run a test on the plain CPU, on the simulated device and on a real GPU."""
+    return request.getfixturevalue(request.param)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    """Without this, two plain runs on a GPU differ in their last bits."""
+    monkeypatch.setitem(helpers.QUIET, "deterministic", "warn")
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -122,12 +122,16 @@ def line_of(marker, source=None):
     return f"{file.name}:{number}"
 
 
+def environment(**variables):
+    """For a process that can import the tests' modules."""
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables}
+
+
 def run(*command, timeout=240, stdin=None, **variables):
-    """Run Python in a process that can import the tests' modules."""
-    variables = {**os.environ, "PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1", **variables}
     return subprocess.run(
         [sys.executable, *map(str, command)],
-        env=variables,
+        env=environment(**variables),
         input=stdin,
         capture_output=True,
         text=True,

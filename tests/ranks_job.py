@@ -1,4 +1,4 @@
-"""A job on several gloo ranks: `python ranks_job.py SCENARIO [OPTION ...]`. Each rank leaves rankN.json."""
+"""A job on several ranks: `python ranks_job.py SCENARIO [OPTION ...]`. Each rank leaves rankN.json."""
 
 import json
 import sys
@@ -55,7 +55,7 @@ class StochasticDepth(nn.Module):
     def forward(self, x):
         keep = 1 - self.rate
         hidden = self.layers(x)
-        return x + hidden * torch.empty(len(x), 1, 1).bernoulli_(keep).div_(keep)
+        return x + hidden * torch.empty(len(x), 1, 1, device=x.device).bernoulli_(keep).div_(keep)
 
 
 class Deep(nn.Module):
@@ -113,10 +113,12 @@ class Job(Model):
     def training_step(self, batch, batch_idx):
         self.report["calls"] += 1
         if self.scenario in ("reshaping", "deep", "tiny"):
-            return self.net(torch.randn(4, 3 + batch_idx % 2, 512)).square().mean()
+            return self.net(torch.randn(4, 3 + batch_idx % 2, 512, device=self.device)).square().mean()
         if "gather" in self.options:
             torch.distributed.all_gather([torch.zeros(1), torch.zeros(1)], torch.ones(1))
         loss = classify(self.net, batch)
+        if self.scenario == "assert":
+            torch._assert_async(torch.tensor((self.global_rank, batch_idx) != (1, 2), device=self.device))
         if "reduce" in self.options:
             torch.distributed.all_reduce(torch.ones(1))
         if self.scenario == "alone" and self.global_rank == 0:
@@ -160,7 +162,8 @@ class Job(Model):
 
 class Witness(pl.Callback):
     def on_exception(self, trainer, pl_module, exception):
-        pl_module.leave_report(exception)
+        if pl_module.scenario != "assert":
+            pl_module.leave_report(exception)
 
 
 def main(scenario, *options):
@@ -179,6 +182,7 @@ def main(scenario, *options):
         *callbacks,
         strategy=pl.strategies.ModelParallelStrategy(2, 1) if "sharded" in options else given.get("strategy", "ddp"),
         accelerator=given.get("accelerator", "cpu"),
+        precision=given.get("precision"),
         sync_batchnorm="sync_batchnorm" in options,
         devices=int(given.get("devices", 2)),
         num_nodes=int(given.get("nodes", 1)),

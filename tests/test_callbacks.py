@@ -189,7 +189,7 @@ def scaled(scale):
     return {"plugins": [plugin("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))]}
 
 
-def test_a_scalers_routine_skips_are_silent(anywhere):
+def test_a_scalers_routine_skips_are_silent(on_cpu):
     runner, error, warned = fit(Guard(), train=loader(160), **scaled(2.0**24))
     assert (error, warned) == (None, [])
     assert runner.precision_plugin.scaler.get_scale() < 2.0**24

@@ -54,15 +54,14 @@ def test_fault_is_diagnosed(case, anywhere):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_healthy_run_is_untouched(case, request):
+def test_healthy_run_is_untouched(case, anywhere, deterministic):
+    if anywhere and case.name == "step_catches_its_own_index_error":
+        pytest.skip("No code can catch a device's assert.")
+
     def outcome(*callbacks):
         module, trainer, error, warned = train(case.sound, *callbacks)
         assert (error, warned) == (None, [])
         return [*state(module), torch.get_rng_state(), torch.tensor(trainer.global_step)]
 
-    plain, guard = outcome(), Guard()
-    assert same(plain, outcome(guard))
-    if case.name != "step_catches_its_own_index_error":  # No code can catch a device's assert.
-        request.getfixturevalue("device")
-        assert same(plain, outcome(guard))
+    assert same(outcome(), outcome(guard := Guard()))
     assert guard.findings == []

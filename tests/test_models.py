@@ -131,7 +131,7 @@ def test_a_healthy_run_gives_no_finding_and_the_same_weights(build):
         (geometric, "index-range", "geometric", ["size 10", "outside: 10.", "reached torch_geometric/"]),
     ],
 )
-def test_the_usual_mistake(build, rule, marker, facts, anywhere):
+def test_the_usual_mistake(build, rule, marker, facts, on_cpu):
     finding = tuned(build, True, Guard())[2].finding
     assert finding.capsule, str(finding)
     assert (finding.rule, finding.samples) == (rule, (GUILTY,)), str(finding)

@@ -110,7 +110,7 @@ class Pair(pl.LightningModule):
         self.first, self.second = nn.Linear(1, 1), nn.Linear(5, 3)
 
     def training_step(self, batch, batch_idx):
-        losses = (lambda: self.first(torch.ones(1)).sum(), lambda: classify(self.second, batch))
+        losses = (lambda: self.first(torch.ones(1, device=self.device)).sum(), lambda: classify(self.second, batch))
         for loss, optimizer in zip(losses, self.optimizers(use_pl_optimizer=not self.bare), strict=True):
             self.toggle_optimizer(optimizer)
             optimizer.zero_grad()
@@ -201,7 +201,7 @@ def test_findings_are_written_as_json_lines():
 def test_ranges_and_counts_reach_the_logger(anywhere):
     def drifting(net, batch):
         drifting.count += 1
-        return F.mse_loss(net(batch[0]), torch.full((8, 3), float(drifting.count)))
+        return F.mse_loss(net(batch[0]), batch[0].new_full((8, 3), float(drifting.count)))
 
     drifting.count = 0
     fit(Guard(), Model(step=drifting), loader(48), logger=pl.loggers.CSVLogger("logs"), log_every_n_steps=2)

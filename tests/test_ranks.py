@@ -2,11 +2,9 @@
 
 import json
 import math
-import os
 import socket
-import subprocess
-import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,9 +18,28 @@ JOB = TESTS / "ranks_job.py"
 def job(arguments):
     result = run(JOB, *arguments.split())
     result.ended = time.time()
-    result.ranks = [json.loads(file.read_text()) for file in sorted(Path().glob("rank?.json"))]
+    result.ranks = reports()
     result.messages = result.stderr.count("lightning_guard: ")
     return result
+
+
+def two_nodes(arguments):
+    """Two torchrun agents on loopback. NCCL takes them for two hosts, and so lets them share a GPU."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def agent(node):
+        launch = f"-m torch.distributed.run --nnodes=2 --master-addr=127.0.0.1 --master-port={port} --node-rank={node}"
+        nccl = {"NCCL_HOSTID": f"node{node}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        return run(*launch.split(), JOB, *arguments.split(), "nodes=2", "devices=1", **nccl)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(agent, range(2)))
+
+
+def reports():
+    return [json.loads(file.read_text()) for file in sorted(Path().glob("rank?.json"))]
 
 
 def findings():
@@ -67,27 +84,8 @@ def test_findings_come_back_from_spawned_ranks(strategy):
 
 
 def test_two_nodes_under_torchrun():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    agents = [
-        subprocess.Popen(
-            [*launch, f"--node-rank={node}", JOB, "label", "nodes=2", "devices=1"],
-            env={**os.environ, "PYTHONPATH": str(TESTS)},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for node in range(2)
-    ]
-    first, second = (agent.communicate(timeout=240)[1] for agent in agents)
+    agents = two_nodes("label")
+    first, second = (agent.stderr for agent in agents)
     assert all(agent.returncode for agent in agents)
     assert (first.count("lightning_guard: "), second.count("lightning_guard: ")) == (0, 1), first + second
     assert "Sample: 37" in second

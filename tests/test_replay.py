@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import TESTS, Model, fit, line_of, loader, run, script
+from helpers import Model, environment, fit, line_of, loader, run, script
 
 from lightning_guard import Guard
 from lightning_guard.replay import capsule
@@ -176,7 +176,7 @@ def test_run_passes_on_the_exit_status_in_silence():
 def test_run_passes_on_signals():
     command = [sys.executable, "-m", "lightning_guard", "run", "--", sys.executable, script(SCRIPT), "sleep"]
     with subprocess.Popen(
-        command, env={**os.environ, "PYTHONPATH": str(TESTS)}, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
         assert process.stdout.readline() == "asleep\n"
         process.terminate()

@@ -93,7 +93,7 @@ def test_a_lazy_model_trains_after_a_scan():
 def test_a_warning_names_the_sample_though_the_step_reorders_them(anywhere):
     def step(net, batch):
         return F.binary_cross_entropy_with_logits(
-            net(batch[0].flip(0)), (batch[1].flip(0)[:, None] == 7) * torch.full((3,), 1.3)
+            net(batch[0].flip(0)), (batch[1].flip(0)[:, None] == 7) * batch[0].new_full((3,), 1.3)
         )
 
     def trained(*callbacks):
