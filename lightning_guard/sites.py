@@ -108,7 +108,7 @@ class Site:
         code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
         if code is None or function.__module__.partition(".")[0] in _FRAMEWORKS:
             return None
-        body = sorted({line for _, _, line in code.co_lines() if line})
+        body = sorted({code.co_firstlineno, *(line for _, _, line in code.co_lines() if line)})
         matches = (line for line in body if mentioning in linecache.getline(code.co_filename, line))
         return cls((Frame(code.co_filename, next(matches, code.co_firstlineno), code.co_name),))
 
