@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import cmath
+import ctypes
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -27,17 +29,28 @@ def asynchronous(device: torch.device) -> bool:
 
 
 def fetch(values: Tensor) -> Callable[[], Any]:
-    """Start copying to the host. The returned function waits for that copy, not for the work queued after it."""
+    """A function that reads the values. It waits for them, not for the work queued after this call."""
     if values.device.type != "cuda":
         return values.tolist
-    host, copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record(torch.cuda.current_stream(values.device))
+    ready = torch.cuda.current_stream(values.device).record_event()
 
     def wait() -> Any:
-        copied.synchronize()
-        return host.tolist()
+        ready.synchronize()
+        # A copy that was started ahead would need pinned memory, which is unsafe to free: see `never_free`.
+        with torch.cuda.stream(_side_stream(values.device)):
+            return values.tolist()
 
     return wait
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def never_free(value: Any) -> None:
+    """Freeing a pinned tensor records an event, and on a dead device that aborts the process, even as it exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def all_finite(tensors: Sequence[Tensor], device: torch.device) -> bool:

@@ -282,7 +282,7 @@ class Watcher:
         return self.policy.action(Fault(verdict.rule.name, "", site=verdict.site)) == RAISE
 
     def send(self) -> None:
-        """Start the queued verdicts on their way to the host, without waiting."""
+        """Mark the point in the device's queue that `take` has to wait for."""
         if self._verdicts:
             verdicts, self._verdicts = self._verdicts, []
             self._sent.append((verdicts, devices.fetch(torch.stack([v.failed.to(self.device) for v in verdicts]))))

@@ -1,12 +1,15 @@
 """The deferred path, on the simulated device."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Model, classify, dataset, fit, loader, run, script, trainer
 from operations import OPERATIONS, invalid_call
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 from torchmetrics import SumMetric
 
 from lightning_guard import Guard, GuardError, ReplayGuard
@@ -84,6 +87,20 @@ def test_a_dead_device_does_not_bury_the_error_under_teardowns(device):
     assert type(error) is torch.AcceleratorError
     assert error.__context__ is None
     assert error.finding.rule == "device-error"
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_batches_that_may_be_pinned_are_never_freed_beside_a_dead_device(dies, device):
+    loaded = []
+
+    def collate(samples):
+        batch = default_collate(samples)
+        loaded.append(weakref.ref(batch[0]))
+        return batch
+
+    fit(ReplayGuard(time_limit=0), train=loader(label=[28] * dies, collate_fn=collate))
+    gc.collect()
+    assert [number for number, batch in enumerate(loaded) if batch() is not None] == [2, 3] * dies
 
 
 @pytest.mark.parametrize(

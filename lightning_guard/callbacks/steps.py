@@ -81,11 +81,17 @@ class Steps:
             if self._flight is not None:
                 stack.enter_context(self._flight)
             stack.callback(self._sum_up)
+            stack.callback(self._spare_batches)
             yield self
 
     def finish(self) -> None:
         if self._train.window:
             self._updates.verify_weights()
+
+    def _spare_batches(self) -> None:
+        if self._triage.device_failed and not devices.alive(self._device):
+            held = [record for lane in (self._train, self._eval) for record in (*lane.window, lane.control)]
+            devices.never_free([self._on_host, *(record.batch for record in (*held, self._record) if record)])
 
     def _sum_up(self) -> None:
         if self._curves is not None:
