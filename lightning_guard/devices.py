@@ -32,24 +32,31 @@ def fetch(values: Tensor) -> Callable[[], Any]:
     """A function that reads the values. It waits for them, not for the work queued after this call."""
     if values.device.type != "cuda":
         return values.tolist
-    ready = torch.cuda.current_stream(values.device).record_event()
+    side, spare = _reader(values.device)
+    if not spare:
+        spare.append(torch.Event(values.device))
+        never_free(spare[0])
+    ready = spare.pop()
+    ready.record(torch.accelerator.current_stream(values.device.index))
 
     def wait() -> Any:
         ready.synchronize()
+        spare.append(ready)
         # A copy that was started ahead would need pinned memory, which is unsafe to free: see `never_free`.
-        with torch.cuda.stream(_side_stream(values.device)):
+        with side:
             return values.tolist()
 
     return wait
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
+def _reader(device: torch.device) -> tuple[torch.Stream, list[torch.Event]]:
+    """A stream with nothing else to do, and the events that are not in use."""
+    return torch.Stream(device, priority=-1), []
 
 
 def never_free(value: Any) -> None:
-    """Freeing a pinned tensor records an event, and on a dead device that aborts the process, even as it exits."""
+    """Beside a dead device, freeing an event prints a warning and freeing a pinned tensor aborts, even at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
@@ -59,7 +66,7 @@ def all_finite(tensors: Sequence[Tensor], device: torch.device) -> bool:
         return True
     if asynchronous(device):
         tensors = [_torch.dense_part(tensor) for tensor in tensors]
-        total = fetch(torch.stack([norm.to(device) for norm in _torch.norms(tensors)]).sum())()
+        total = torch.stack([norm.to(device) for norm in _torch.norms(tensors)]).sum().item()
     else:
         total = sum([(t if type(t) is Tensor else _torch.dense_part(t)).sum().item() for t in tensors])
     return cmath.isfinite(total) or all(_torch.dense_part(tensor).isfinite().all() for tensor in tensors)
@@ -72,6 +79,18 @@ def alive(device: torch.device) -> bool:
     except RuntimeError as error:
         return isinstance(error, torch.OutOfMemoryError)
     return True
+
+
+def fatal_error(device: torch.device) -> RuntimeError | None:
+    """The error that has killed the context so far. Unlike `alive`, this does not wait for a GPU that hangs."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.default_stream(device).query()
+        else:
+            torch.zeros((), device=device).item()
+    except RuntimeError as error:
+        return error
+    return None
 
 
 def is_device_error(error: BaseException) -> bool:

@@ -242,7 +242,7 @@ class Watcher:
             return
         bad = _weighted(check, weights)
         if later:
-            self._verdicts.append(_Verdict(rule, check, site, bad.any(), weights))
+            self._verdicts.append(_Verdict(rule, check, site, bad.any() if bad.ndim else bad, weights))
         elif bad.any():
             self.found(_fault(rule, check, bad), site)
         if call is not None and check.slot is not None and check.mend is not None:

@@ -4,6 +4,7 @@ A script gets it by importing this module with SIMULATED_DEVICE set. As with CUD
 and an empty CUDA_VISIBLE_DEVICES hides the device.
 """
 
+import ctypes
 import os
 import sys
 from contextlib import ExitStack
@@ -107,6 +108,18 @@ def faulty_kernel(values):
     if current is not None:
         current.fail()
     return values
+
+
+def terminate():
+    """What an uncaught C++ exception leads to."""
+    ctypes.CDLL("libstdc++.so.6")["_ZSt9terminatev"]()
+
+
+def fatal_to_free():
+    """Like a tensor that a second stream has used, once the device is dead."""
+    make = ctypes.pythonapi["PyCapsule_New"]
+    make.restype = ctypes.py_object
+    return make(ctypes.c_void_p(1), None, ctypes.CDLL("libstdc++.so.6")["_ZSt9terminatev"])
 
 
 def use():

@@ -109,6 +109,8 @@ class Job(Model):
 
     def on_train_batch_start(self, batch, batch_idx):
         self.report |= {"began": time.time(), "before": self.weights()}
+        if "trail" in self.options:  # A rank that waits in NCCL is ended without an exception.
+            self.leave_report()
 
     def training_step(self, batch, batch_idx):
         self.report["calls"] += 1
@@ -119,6 +121,9 @@ class Job(Model):
         loss = classify(self.net, batch)
         if self.scenario == "assert":
             torch._assert_async(torch.tensor((self.global_rank, batch_idx) != (1, 2), device=self.device))
+        if self.scenario == "abort" and batch_idx == 2 and (self.global_rank or "all" in self.options):
+            device.faulty_kernel(loss)
+            device.terminate()
         if "reduce" in self.options:
             torch.distributed.all_reduce(torch.ones(1))
         if self.scenario == "alone" and self.global_rank == 0:
@@ -162,7 +167,7 @@ class Job(Model):
 
 class Witness(pl.Callback):
     def on_exception(self, trainer, pl_module, exception):
-        if pl_module.scenario != "assert":
+        if pl_module.scenario not in ("assert", "abort"):
             pl_module.leave_report(exception)
 
 

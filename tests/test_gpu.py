@@ -61,13 +61,16 @@ def test_a_block_that_the_backward_thread_computes_again(reentrant):
     assert (finding.rule, finding.samples) == ("index-range", (19,))
 
 
-def test_cudnns_ctc_gets_no_bad_label():
+@pytest.mark.parametrize("on_host", [True, False])
+def test_cudnns_ctc_gets_no_bad_label(on_host):
     def step(net, batch):
-        scores, lengths = net(batch[0]).expand(6, 8, 3).log_softmax(2), torch.ones(8, dtype=torch.int32)
-        return F.ctc_loss(scores, batch[1].clamp(min=1).int().cpu(), 6 * lengths, lengths)
+        scores, labels = net(batch[0]).expand(6, 8, 3).log_softmax(2), batch[1].clamp(min=1).int()
+        if on_host:
+            return F.ctc_loss(scores, labels.cpu(), [6] * 8, [1] * 8)
+        return F.ctc_loss(scores, labels, torch.full_like(labels, 6), torch.ones_like(labels))
 
     finding = fit(Guard(), Model(step=step), loader(label=[19]))[1].finding
-    assert (finding.rule, finding.samples) == ("ctc-label-range", (19,))
+    assert (finding.rule, finding.samples) == ("ctc-label-range", (19,)), str(finding)
 
 
 @pytest.mark.parametrize("on_fault", ["raise", "skip"])
@@ -188,12 +191,15 @@ SHARDED = ["label strategy=fsdp", "label sharded"]
 
 @pytest.mark.parametrize("options", ["label", "label precision=16-mixed", "nan log sync_batchnorm", *SHARDED])
 def test_a_fault_on_one_nccl_rank_is_one_message(options):
-    agents = two_nodes(f"{options} accelerator=cuda")
+    agents = two_nodes(f"{options} accelerator=cuda trail")
     errors = "".join(agent.stderr for agent in agents)
     assert all(agent.returncode for agent in agents), errors
     assert errors.count("lightning_guard: ") == 1 + (options in SHARDED), errors
     assert "Sample: 37\n" in errors, errors
-    assert [(rank["finite"], rank["weights"] == rank["before"]) for rank in reports()] == [(True, True)] * 2
+    first, second = reports()
+    assert first["finite"] and second["finite"]
+    assert second["weights"] == second["before"]
+    assert first["weights"] == (first if options in SHARDED else second)["before"]
 
 
 @pytest.mark.parametrize("options", ["nan precision=16-mixed", "label sync_batchnorm accumulate=2", *SHARDED])

@@ -121,7 +121,8 @@ def test_the_tuner_provokes_errors_in_peace(on_fault):
 
 class Drawing(Model):
     def training_step(self, dataloader_iter):
-        return sum(classify(self.net, next(dataloader_iter)[0]) for _ in range(2))
+        batches = (next(dataloader_iter)[0] for _ in range(2))
+        return sum(classify(self.net, [field.to(self.device) for field in batch]) for batch in batches)
 
 
 def test_a_step_that_draws_its_own_batches(anywhere):

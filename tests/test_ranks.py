@@ -70,6 +70,13 @@ def test_a_fault_on_one_rank_ends_all_with_one_message(options):
     assert [finding["samples"] for finding in findings()] == [[37]]
 
 
+@pytest.mark.parametrize("options", ["abort device", "abort device all"])
+def test_an_abort_over_a_dead_device_is_one_message(options):
+    result = job(options)
+    assert (result.returncode != 0, result.stderr.count("device-error at train epoch 0, step 2")) == (True, 1)
+    assert "terminate called" not in result.stderr
+
+
 def test_the_same_fault_on_all_ranks_is_one_message_and_keeps_its_type():
     result = job("everywhere")
     assert (result.messages, result.stderr.count("Traceback")) == (1, 1), result.stderr

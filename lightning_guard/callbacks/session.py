@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
-from lightning_guard import _lightning, compiling, environment
+from lightning_guard import _lightning, compiling, devices, environment
+from lightning_guard.callbacks.last_words import LastWords
 from lightning_guard.callbacks.reporting import Reporter
 from lightning_guard.callbacks.settings import Settings
 from lightning_guard.callbacks.steps import Steps
@@ -41,6 +43,9 @@ class Session:
                 triage.monitor = stack.enter_context(
                     Monitor(trainer, exchange, settings.policy, settings.timeout, self._reporter)
                 )
+            device = trainer.strategy.root_device
+            if sys.platform == "linux" and devices.asynchronous(device) and "device-error" in settings.policy.rules:
+                stack.enter_context(LastWords(device, triage, settings.limits.seconds if settings.limits else 0))
             if settings.compile_action and _lightning.is_ddp(trainer):
                 stack.enter_context(compiling.guarded(settings.compile_action, triage.mention))
             self._steps = stack.enter_context(Steps(trainer, settings, triage, self._reporter).installed())

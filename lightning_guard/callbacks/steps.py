@@ -190,7 +190,7 @@ class Steps:
             if faults := self._updates.faults():
                 triage.settle(faults)
             if self._replays and not self._watcher.waited:  # Or its error would surface in a later step.
-                devices.fetch(torch.zeros((), device=self._device))()
+                torch.zeros((), device=self._device).item()
         except Exception as error:
             if not triage.failed(error, in_step=True, found=self._updates.faults):
                 raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -53,6 +54,7 @@ class Triage:
         self._passed_over: Counter[tuple[Any, str]] = Counter()
         self._saved: set[Any] = set()
         self._seen_error: int | None = None
+        self._explaining = threading.RLock()  # A dead device may be met by NCCL's watchdog too.
 
     # What comes in
 
@@ -87,6 +89,10 @@ class Triage:
 
     def failed(self, error: Exception, in_step: bool, found: Callable[[], list[Fault]] = list) -> bool:
         """Explain an exception. Returns whether its step is skipped; if not, the caller raises it again."""
+        with self._explaining:
+            return self._failed(error, in_step, found)
+
+    def _failed(self, error: Exception, in_step: bool, found: Callable[[], list[Fault]]) -> bool:
         if (
             isinstance(error, (GuardError, GuardWarning))
             or id(error) == self._seen_error

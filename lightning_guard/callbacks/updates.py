@@ -74,7 +74,7 @@ class Updates:
             value = loss.detach()
             check = Check(
                 value,
-                lambda: ~value.isfinite() if before is None else ~value.isfinite() & before.isfinite(),
+                lambda: (value - value).isnan() if before is None else ~value.isfinite() & before.isfinite(),
                 lambda _: (f"The loss is {number(value.sum().item()).replace('nan', 'NaN')}.", ""),
             )
             self._watcher.judge(RULES["nonfinite-loss"], check, site=NOWHERE)

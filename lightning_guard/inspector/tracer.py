@@ -195,6 +195,7 @@ def _likeliest(carriers: Carriers, output: Tensor) -> Origin:
 
     def doubt(carrier: tuple[Tensor, Origin]) -> tuple[bool, bool]:
         values, origin = carrier
+        values = values.to(output.device)
         elsewhere = values.shape == output.shape and not (~values.isfinite() & ~output.isfinite()).any()
         return elsewhere, origin.deliberate
 

@@ -49,7 +49,7 @@ class Monitor:
         self._watched = threading.get_ident()
         self._closed, self._heard = threading.Event(), threading.Event()
         self._heard_at = 0.0
-        self._leaving = False
+        self._claimed = self._leaving = False
         self._cut_off = False  # Rank 0 has finished. Asking a store that is gone fills the screen.
         self._read = 0
         self._moved = 0, time.monotonic()  # The number of steps, and when it last changed.
@@ -87,7 +87,8 @@ class Monitor:
 
     def claim(self) -> bool:
         """Whether this rank is the one to tell why the job ends."""
-        return self._exchange.first("claim")
+        self._claimed = self._claimed or self._exchange.first("claim")
+        return self._claimed
 
     def is_last_to_pass(self) -> bool:
         return self._exchange.add("passed") in (self._exchange.size, None)
@@ -117,7 +118,7 @@ class Monitor:
             if self.verdict is None and not self.poll():
                 return
             if self.verdict is not None and not self._leaving and time.monotonic() > self._heard_at + _GRACE:
-                _exit()
+                exit_now()
 
     def poll(self) -> bool:
         """One round. False once the store is gone."""
@@ -189,7 +190,7 @@ class Monitor:
             self._reports.keep(finding)
             print(f"\n{finding}\n", file=sys.stderr)
             self.publish(finding)
-            _exit()
+            exit_now()
 
 
 def _until(condition: Callable[[], bool], seconds: float) -> None:
@@ -198,7 +199,7 @@ def _until(condition: Callable[[], bool], seconds: float) -> None:
         time.sleep(0.05)
 
 
-def _exit() -> NoReturn:
+def exit_now() -> NoReturn:
     """No exception reaches a thread that waits in a collective."""
     sys.stdout.flush()
     sys.stderr.flush()

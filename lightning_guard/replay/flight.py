@@ -22,6 +22,13 @@ _STEP_SHARE, _STEP_SECONDS = 0.05, 0.005  # A batch is written if that takes les
 _TRIAL_STEPS = 5
 
 
+def note_end(error: BaseException) -> None:
+    """Tell a supervisor that the ranks which a launcher now kills did not die of their own."""
+    if root := os.environ.get(VARIABLE):
+        with suppress(OSError):
+            Path(root, "told" if hasattr(error, "finding") else "raised").touch()
+
+
 class Flight:
     """A folder that exists while a run does, so that one which is left over marks a hard death."""
 
@@ -52,9 +59,8 @@ class Flight:
         self._crash.close()
         self._state.close()
         shutil.rmtree(self._folder, ignore_errors=True)
-        if error is not None:  # The ranks that a launcher now kills did not die of their own.
-            with suppress(OSError):
-                (self._root / ("told" if hasattr(error, "finding") else "raised")).touch()
+        if error is not None:
+            note_end(error)
 
     def note(self, record: Record) -> None:
         state = position(self._trainer, record) | {
