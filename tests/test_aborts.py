@@ -21,6 +21,8 @@ SCRIPT = """
         loss = net(batch[0]).gather(1, batch[1][:, None]).mean()  # gather
         if os.getpid() != PARENT:
             return loss
+        if "LIGHTNING_GUARD_RUN" in os.environ and (batch[1] > 2).any():  # Its Guard has mended the index.
+            device.faulty_kernel(0)
         if HOW == "alive":
             device.terminate()
         if device.current.dead:
