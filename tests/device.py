@@ -7,6 +7,7 @@ and an empty CUDA_VISIBLE_DEVICES hides the device.
 import ctypes
 import os
 import sys
+import threading
 from contextlib import ExitStack
 from unittest import mock
 
@@ -34,7 +35,7 @@ class Device:
     def __init__(self, blocking=False):
         self.blocking, self.dead, self.phase = blocking, False, None
         self.waits = []  # The phase of each wait of the guard's.
-        self._inside = False
+        self._thread = threading.local()
 
     def fail(self):
         self.dead = True
@@ -49,7 +50,7 @@ class Device:
 
     def _asserting(self, original):
         def kernel(keyset, *args, **kwargs):
-            before, self._inside = self._inside, True
+            before, self._thread.inside = getattr(self._thread, "inside", False), True
             try:
                 return original(keyset, *args, **kwargs)
             except (IndexError, RuntimeError):
@@ -57,13 +58,13 @@ class Device:
                 harmless = _torch.tree_map(_harmless, args)
                 return original(keyset, *harmless, **kwargs)
             finally:
-                self._inside = before
+                self._thread.inside = before
 
         return kernel
 
     def _waiting(self, original):
         def kernel(keyset, *args, **kwargs):
-            if not self._inside:
+            if not getattr(self._thread, "inside", False):
                 self.wait()
             return original(keyset, *args, **kwargs)
 
