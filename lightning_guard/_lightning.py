@@ -6,8 +6,9 @@ import importlib
 import importlib.util
 import os
 import re
+import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning
@@ -72,6 +73,13 @@ def steps_wrapped(trainer: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
 def gradients_ready_wrapped(trainer: Any, wrapper: Callable[..., Any]) -> Any:
     """Around the hooks and the clipping that come last before an update."""
     return wrapped(trainer.precision_plugin, "_after_closure", wrapper)
+
+
+def keep_sigterm_local(trainer: Any) -> None:
+    """Lightning broadcasts a SIGTERM to the other ranks, which fails loudly once one of them has left."""
+    with suppress(AttributeError, ValueError):  # Its handler is not in place.
+        handlers = signal.getsignal(signal.SIGTERM).signal_handlers  # type: ignore[union-attr]
+        handlers.remove(trainer._signal_connector._sigterm_notifier_fn)
 
 
 def epoch_end_wrapped(trainer: Any, wrapper: Callable[..., Any]) -> Any:

@@ -1,6 +1,7 @@
 """A job on several ranks: `python ranks_job.py SCENARIO [OPTION ...]`. Each rank leaves rankN.json."""
 
 import json
+import signal
 import sys
 import time
 from pathlib import Path
@@ -167,6 +168,9 @@ class Job(Model):
 
 class Witness(pl.Callback):
     def on_exception(self, trainer, pl_module, exception):
+        if "sigterm" in pl_module.options and trainer.is_global_zero:
+            time.sleep(1)
+            signal.raise_signal(signal.SIGTERM)
         if pl_module.scenario not in ("assert", "abort"):
             pl_module.leave_report(exception)
 

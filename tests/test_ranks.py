@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import TESTS, line_of, run
 
 from lightning_guard.ranks.stalls import stall_fault
@@ -87,7 +88,14 @@ def test_the_same_fault_on_all_ranks_is_one_message_and_keeps_its_type():
 def test_findings_come_back_from_spawned_ranks(strategy):
     result = job(f"label strategy={strategy}")
     assert (result.messages, "Sample: 37" in result.stderr) == (1, True), result.stderr
+    assert "Connection" not in result.stderr
     assert [finding["samples"] for finding in findings()] == [[37]]
+
+
+def test_the_launchers_sigterm_does_not_cut_into_the_last_hooks_of_a_peer():
+    result = job("label sigterm")
+    assert (result.messages, result.stderr.count("Traceback")) == (1, 1), result.stderr
+    assert "PeerError" in result.ranks[0]["error"]
 
 
 def test_two_nodes_under_torchrun():
@@ -188,10 +196,11 @@ def test_unused_parameters_by_name():
 
 @pytest.mark.parametrize("scenario", ["reshaping", "deep"])
 def test_the_splitters_failures_train_to_the_end_still_compiled(scenario):
-    assert "object has no attribute 'meta'" in job(f"{scenario} plain").stderr
+    fails = scenario == "reshaping" or torch.__version__ < "2.14"
+    assert ("object has no attribute 'meta'" in job(f"{scenario} plain").stderr) == fails
     result = job(scenario)
-    assert (result.returncode, result.messages) == (0, 1), result.stderr
-    assert "DDP's graph splitter failed" in result.stderr
+    assert (result.returncode, result.messages) == (0, fails), result.stderr
+    assert ("DDP's graph splitter failed" in result.stderr) == fails
     assert all(rank["calls"] == rank["step"] == 8 and rank["compiled"] >= 8 for rank in result.ranks)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NoReturn, Protocol
 
+from lightning_guard import _lightning
 from lightning_guard.finding import ERROR, Fault, Finding
 from lightning_guard.policy import IGNORE, Policy
 from lightning_guard.ranks import stalls
@@ -96,6 +97,7 @@ class Monitor:
     def publish(self, finding: Finding) -> None:
         """Tell the others, and wait until they know: the store may live in this process."""
         self._leaving = True
+        _lightning.keep_sigterm_local(self._trainer)
         self._exchange.announce(verdict=finding.as_dict(), sender=self._exchange.rank)
         self._await_count("heard", self._exchange.size - 1)
 
@@ -153,6 +155,7 @@ class Monitor:
             self._answer(news["roll"])
         else:
             self.verdict, self._heard_at = Finding.from_dict(news["verdict"]), time.monotonic()
+            _lightning.keep_sigterm_local(self._trainer)  # The launcher sends one as soon as a rank has exited.
             self._exchange.add("heard")
             self._heard.set()
             if self.verdict.rule == "rank-stall":
