@@ -33,26 +33,26 @@ def fetch(values: Tensor) -> Callable[[], Any]:
     if values.device.type != "cuda":
         return values.tolist
     side, spare = _reader(values.device)
-    if not spare:
-        spare.append(torch.Event(values.device))
-        never_free(spare[0])
-    ready = spare.pop()
-    ready.record(torch.accelerator.current_stream(values.device.index))
+    try:
+        ready = spare.pop()
+    except IndexError:
+        never_free(ready := torch.cuda.Event())
+    ready.record(torch.cuda.current_stream(values.device))
 
     def wait() -> Any:
         ready.synchronize()
         spare.append(ready)
         # A copy that was started ahead would need pinned memory, which is unsafe to free: see `never_free`.
-        with side:
+        with torch.cuda.stream(side):
             return values.tolist()
 
     return wait
 
 
 @cache
-def _reader(device: torch.device) -> tuple[torch.Stream, list[torch.Event]]:
+def _reader(device: torch.device) -> tuple[torch.cuda.Stream, list[torch.cuda.Event]]:
     """A stream with nothing else to do, and the events that are not in use."""
-    return torch.Stream(device, priority=-1), []
+    return torch.cuda.Stream(device, priority=-1), []
 
 
 def never_free(value: Any) -> None:
