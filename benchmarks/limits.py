@@ -1,7 +1,5 @@
 """Start-up, the time to a message, memory, and growth with the size of the job."""
 
-from __future__ import annotations
-
 import gc
 import statistics
 import subprocess

@@ -4,8 +4,6 @@ The stopwatch runs from each place where the guard is entered until it hands bac
 see the dispatcher's way into and out of a Python kernel, so that is measured apart and added for each call.
 """
 
-from __future__ import annotations
-
 import time
 import timeit
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """The monitors of many ranks against one real TCPStore. Each has its own connection, and they take turns."""
 
-from __future__ import annotations
-
 import resource
 import time
 from types import SimpleNamespace

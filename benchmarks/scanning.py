@@ -1,7 +1,5 @@
 """A scan without a model beside one bare pass over the loader, and its memory."""
 
-from __future__ import annotations
-
 import time
 import tracemalloc
 from collections import deque

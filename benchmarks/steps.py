@@ -1,7 +1,5 @@
 """Step times through a real Trainer, in short runs that alternate."""
 
-from __future__ import annotations
-
 import math
 import random
 import statistics

@@ -1,13 +1,12 @@
 """What is compared. Each entry gives the Trainer's options."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import SpikeDetection
+lazy from transformers.debug_utils import DebugUnderflowOverflow
 
 import lightning_guard
 
@@ -29,8 +28,6 @@ class HandWritten(pl.Callback):
 
 class UnderflowOverflow(pl.Callback):
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        from transformers.debug_utils import DebugUnderflowOverflow
-
         DebugUnderflowOverflow(module.net)
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:

@@ -1,7 +1,5 @@
 """The jobs that are timed. Their data is random and in memory, so that loading hides none of the guard's cost."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+lazy import timm
+lazy from transformers import AutoModelForSequenceClassification
 
 Batch = dict[str, Tensor]
 
@@ -117,8 +117,6 @@ def segmentation() -> Workload:
 
 
 def pretrained() -> Workload:
-    from transformers import AutoModelForSequenceClassification
-
     net = AutoModelForSequenceClassification.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").train()
     samples = [{"x": torch.randint(1000, 30000, (32,)), "y": torch.randint(2, ())} for _ in range(64)]
     return Workload(Task(net, lambda net, batch: net(batch["x"], labels=batch["y"]).loss), samples, 4)
@@ -160,8 +158,6 @@ def large_compiled() -> Workload:
 
 
 def large_resnet() -> Workload:
-    import timm
-
     net = timm.create_model("resnet50").to(memory_format=torch.channels_last)
     samples = [{"x": torch.rand(3, 224, 224), "y": torch.randint(1000, ())} for _ in range(64)]
     return _pinned(Workload(Task(net, classify), samples, 256), precision="bf16-mixed")

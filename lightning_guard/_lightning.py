@@ -1,7 +1,5 @@
 """Every private name of Lightning and torchmetrics that the package uses."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """Every private name of torch that the package uses."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,6 +13,9 @@ from torch._C._dynamo import eval_frame
 from torch._guards import CompileContext
 from torch.utils import _python_dispatch, _pytree
 from torch.utils.data import dataloader
+lazy from torch._dynamo import eval_frame as dynamo
+lazy from torch._dynamo.convert_frame import CatchErrorsWrapper
+lazy from torch._dynamo.exc import BackendCompilerFailed
 
 from lightning_guard.patching import replaced, wrapped
 
@@ -134,23 +135,8 @@ def dense_part(tensor: Any) -> Any:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
-class _ScriptedBuffers:
-    """TorchScript keeps them in something that is not quite a dictionary."""
-
-    def __init__(self, buffers: Any) -> None:
-        self._buffers, self.get = buffers, buffers.__getitem__
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._buffers[name] = value
-
-
 def buffer_slots(module: nn.Module) -> list[tuple[Any, str]]:
-    holders: Iterator[Any] = (child._buffers for child in module.modules())
-    return [
-        (buffers if isinstance(buffers, dict) else _ScriptedBuffers(buffers), name)
-        for buffers in holders
-        for name, _ in buffers.items()
-    ]
+    return [(child._buffers, name) for child in module.modules() for name in child._buffers]
 
 
 def version(tensor: Tensor) -> int:
@@ -257,7 +243,6 @@ def eager() -> Iterator[None]:
 
 def compiled_calls_observed(on_call: Callable[[], None]) -> Any:
     """A context that calls `on_call` whenever compiled code is entered, however it was compiled."""
-    from torch._dynamo import eval_frame as dynamo
 
     def observe(original: Callable[[Any], Any], callback: Any) -> Any:
         if callback:
@@ -269,15 +254,11 @@ def compiled_calls_observed(on_call: Callable[[], None]) -> Any:
 
 def frame_compiles_wrapped(wrapper: Callable[[Callable[[], Any]], Any]) -> Any:
     """A context in which each compilation of a frame goes through `wrapper(compile)`. None of the frame has run yet."""
-    from torch._dynamo.convert_frame import CatchErrorsWrapper
-
     original = CatchErrorsWrapper.__call__
     return replaced(CatchErrorsWrapper, "__call__", lambda *args: wrapper(partial(original, *args)))
 
 
 def compile_failure() -> type[Exception]:
-    from torch._dynamo.exc import BackendCompilerFailed
-
     return BackendCompilerFailed
 
 

@@ -1,7 +1,5 @@
 """The fields of a batch, whatever holds them."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

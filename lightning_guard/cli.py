@@ -1,7 +1,5 @@
 """The `lightning-guard` command. Each subcommand imports only what it needs."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys
@@ -9,16 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_guard.replay import capsule, supervisor, verdicts
+lazy from lightning_guard import demo, environment, rules
+lazy from lightning_guard.scanning import sources
 
 FOUND, REFUSED = 1, 2
 
 
 def _demo(args: argparse.Namespace) -> int:
     try:
-        from lightning_guard import demo
+        train = demo.main
     except ModuleNotFoundError as error:
         raise ValueError(f"the demo needs {error.name}. Install lightning-guard with its extra: [demo]") from None
-    demo.main()
+    train()
     return 0
 
 
@@ -40,8 +40,6 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _scan(args: argparse.Namespace) -> int:
-    from lightning_guard.scanning import sources
-
     findings = sources.scan_all(args)
     if args.json:
         print(json.dumps([{"loader": name, **finding.as_dict()} for name, finding in findings], indent=1))
@@ -51,8 +49,6 @@ def _scan(args: argparse.Namespace) -> int:
 
 
 def _doctor(args: argparse.Namespace) -> int:
-    from lightning_guard import environment
-
     facts, faults = environment.examination()
     text = "\n\n".join([facts, *(str(fault.finding()) for fault in faults)]) + "\n\nNo findings." * (not faults)
     print(f"```\n{text.replace(str(Path.home() / '_')[:-1], '~/')}\n```")
@@ -60,8 +56,6 @@ def _doctor(args: argparse.Namespace) -> int:
 
 
 def _rules(args: argparse.Namespace) -> int:
-    from lightning_guard import rules
-
     print(rules.table())
     return 0
 

@@ -1,7 +1,5 @@
 """`torch.compile` under DDP. Nothing here touches the model, so checkpoint keys stay as they are."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any

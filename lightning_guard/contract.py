@@ -1,7 +1,5 @@
 """A contract: what the fields of a batch must be."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +31,7 @@ _DTYPES |= {
     "complex": frozenset(dtype for dtype in _ALL_DTYPES if dtype.is_complex),
     "int": frozenset(dtype for dtype in _ALL_DTYPES if "int" in str(dtype)),
 }
-_MISSING = object()
+_MISSING = sentinel("_MISSING")
 
 
 def _each(value: Any) -> list[Any]:
@@ -44,7 +42,7 @@ def _number(value: Any, option: str) -> float:
     """A number, also where YAML left it as text: quoted, or written as 1e-3."""
     try:
         parsed = float(value.replace(".inf", "inf").replace(".nan", "nan") if isinstance(value, str) else value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"{option} needs numbers, not {value!r}.") from None
     return int(parsed) if parsed.is_integer() else parsed
 
@@ -131,7 +129,7 @@ class Term:
         elif self.shape or self.dtypes or self.bounds or self.finite:
             try:
                 values = value if isinstance(value, Tensor) else torch.as_tensor(value)
-            except (TypeError, ValueError, RuntimeError):
+            except TypeError, ValueError, RuntimeError:
                 yield _broken(f"{name} is a {type(value).__name__}, not a tensor.", in_code=True)
             else:
                 yield from self._tensor_checks(name, values, sizes)

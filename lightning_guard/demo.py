@@ -1,7 +1,5 @@
 """`lightning-guard demo`: a classifier of scikit-learn's handwritten digits, with one label spoiled."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What differs on a device that runs ahead of Python: reading values, and telling whether it still lives."""
 
-from __future__ import annotations
-
 import cmath
 import ctypes
 import re
@@ -11,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy import psutil
 
 from lightning_guard import _torch
 from lightning_guard.wording import size
@@ -110,8 +109,6 @@ def headroom(device: torch.device) -> tuple[int, int]:
     """Free and total bytes."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)
-    import psutil
-
     host = psutil.virtual_memory()
     return host.available, host.total
 

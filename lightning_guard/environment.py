@@ -1,7 +1,5 @@
 """What is wrong with the machine rather than with the run."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import platform

@@ -1,7 +1,5 @@
 """The YAML files that users give: contracts and LightningCLI configs."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

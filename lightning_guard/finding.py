@@ -1,7 +1,5 @@
 """What the guard reports: a `Fault` while it is being explained, a `Finding` once it is told."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

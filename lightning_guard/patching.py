@@ -1,13 +1,11 @@
 """Wrapping an attribute for the length of a run."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_ABSENT = object()
+_ABSENT = sentinel("_ABSENT")
 
 
 class _Wrapper(functools.partial):  # type: ignore[type-arg]

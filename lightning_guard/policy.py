@@ -1,7 +1,5 @@
 """What to do about a fault: the options `on_fault` and `ignore`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 

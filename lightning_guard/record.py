@@ -1,7 +1,5 @@
 """The recorder: what a rerun needs, kept on the host before the step starts."""
 
-from __future__ import annotations
-
 import copy
 import time
 from collections.abc import Callable, Iterator
@@ -52,7 +50,7 @@ class Recorder:
         changes = self.changes.get((stage, dataloader), "values")
         try:
             kept = batches.mapped(batch, _COPIES[changes]) if changes else batch
-        except (TypeError, RuntimeError, copy.Error):  # It holds something that cannot be copied.
+        except TypeError, RuntimeError, copy.Error:  # It holds something that cannot be copied.
             kept, self.changes[stage, dataloader] = batch, ""
         return Record(kept, stage, sources_of(batch), dataloader, number)
 

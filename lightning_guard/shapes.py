@@ -1,7 +1,5 @@
 """Shapes in jaxtyping's notation, matched so that a message can say which axis is wrong and why."""
 
-from __future__ import annotations
-
 import ast
 import operator
 import re

@@ -1,7 +1,5 @@
 """Places in the user's code, picked out of a stack that is mostly other people's."""
 
-from __future__ import annotations
-
 import inspect
 import linecache
 import os

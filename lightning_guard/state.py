@@ -1,7 +1,5 @@
 """What a step changes besides the weights, and how it is put back."""
 
-from __future__ import annotations
-
 import ctypes
 import random
 from collections import deque
@@ -101,7 +99,7 @@ class Journal:
         self._slots = _torch.buffer_slots(module)
         if results:
             metrics = (child for child in module.modules() if isinstance(child, Metric))
-            self._slots += [slot for metric in metrics for slot in _lightning.metric_slots(metric)]
+            self._slots += [*_lightning.metric_slots(metric) for metric in metrics]
         self._values: list[Any] = []
         self._lengths: list[tuple[list[Any], int]] = []
         self._kept: list[Tensor] = []
@@ -127,7 +125,7 @@ class Journal:
         ] + self._frozen
         if self._results:
             self._lengths = [(value, len(value)) for value in self._values if type(value) is list]
-        if len(kept) != len(self._kept) or not all(map(is_, kept, self._kept)):
+        if len(kept) != len(self._kept) or not all(map(is_, kept, self._kept, strict=True)):
             self._plan(kept)
         try:
             for copies, sources in self._groups:

@@ -1,7 +1,5 @@
 """The watcher: a kernel in front of each operation that a rule names, and nothing in front of the others."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import weakref
@@ -203,7 +201,7 @@ class Watcher:
                         afterwards.append(partial(self._judge_in_backward, rule, check, self.site()))
                     else:
                         self.judge(rule, check, call)
-            except (RuntimeError, IndexError, TypeError, ValueError, AttributeError):
+            except RuntimeError, IndexError, TypeError, ValueError, AttributeError:
                 continue
         return afterwards
 

@@ -1,7 +1,5 @@
 """Small phrases that many messages share."""
 
-from __future__ import annotations
-
 import difflib
 import signal
 from collections.abc import Iterable, Sequence

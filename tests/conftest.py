@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import threading
 
 import device as simulated
@@ -11,6 +12,7 @@ from lightning_guard import _torch, devices
 for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
 torch.set_num_threads(1)
+multiprocessing.set_forkserver_preload(["helpers", "lightning_guard.scanning"])  # As a user's main script is.
 
 
 def installed():

@@ -53,7 +53,7 @@ class Device:
             before, self._thread.inside = getattr(self._thread, "inside", False), True
             try:
                 return original(keyset, *args, **kwargs)
-            except (IndexError, RuntimeError):
+            except IndexError, RuntimeError:
                 self.fail()
                 harmless = _torch.tree_map(_harmless, args)
                 return original(keyset, *harmless, **kwargs)

@@ -108,7 +108,7 @@ def state(module):
 
 
 def same(first, second):
-    return len(first) == len(second) and all(map(torch.equal, first, second))
+    return len(first) == len(second) and all(map(torch.equal, first, second, strict=True))
 
 
 def is_finite(module):

@@ -108,5 +108,5 @@ def invalid_call(name):
     for seed in range(60):
         try:
             build(random.Random(seed), "cpu")
-        except (IndexError, RuntimeError):
+        except IndexError, RuntimeError:
             return lambda device, seed=seed: build(random.Random(seed), device)

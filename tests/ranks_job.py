@@ -47,7 +47,7 @@ class Reshaping(nn.Module):
 
 
 class StochasticDepth(nn.Module):
-    """Two of these at different rates make the splitter fail with "'float' object has no attribute 'meta'"."""
+    """At two different rates it brings a symbolic float into the graph, which the splitter has to pass on."""
 
     def __init__(self, rate):
         super().__init__()

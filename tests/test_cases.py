@@ -1,5 +1,6 @@
 """Runs reduced from public bug reports: each fault is diagnosed in full, and each healthy run is left alone."""
 
+import multiprocessing
 import re
 
 import pytest
@@ -12,6 +13,14 @@ from kit import CASES
 from lightning_guard import Guard, GuardError
 
 FAULTS = [case for case in CASES if case.broken]
+
+
+@pytest.fixture(autouse=True)
+def forked_workers():
+    """The cases define their datasets and collate functions locally, where no pickle finds them."""
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(None, force=True)
 
 
 def train(build, *callbacks):

@@ -161,11 +161,10 @@ def test_nothing_of_the_guard_gets_into_inductors_cache(tmp_path):
     assert run("train.py", "plain", **cache).stdout == "refused True True\n"
 
 
-@pytest.mark.parametrize(
-    "export", [lambda net, x: str(torch.export.export(net, (x,)).graph), lambda net, x: torch.jit.trace(net, x).code]
-)
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_model_exported_in_mid_run_holds_nothing_of_the_guard(export, on_cpu):
+def test_a_model_exported_in_mid_run_holds_nothing_of_the_guard(on_cpu):
+    def export(net, x):
+        return str(torch.export.export(net, (x,)).graph)
+
     table, ids, exported = nn.Embedding(3, 2), torch.tensor([0, 2]), []
 
     def step(net, batch):

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 from helpers import TESTS, line_of, run
 
 from lightning_guard.ranks.stalls import stall_fault
@@ -195,8 +194,8 @@ def test_unused_parameters_by_name():
 
 
 @pytest.mark.parametrize("scenario", ["reshaping", "deep"])
-def test_the_splitters_failures_train_to_the_end_still_compiled(scenario):
-    fails = scenario == "reshaping" or torch.__version__ < "2.14"
+def test_hard_graphs_train_to_the_end_still_compiled(scenario):
+    fails = scenario == "reshaping"  # Torch has mended the other, so there the guard must stay silent.
     assert ("object has no attribute 'meta'" in job(f"{scenario} plain").stderr) == fails
     result = job(scenario)
     assert (result.returncode, result.messages) == (0, fails), result.stderr

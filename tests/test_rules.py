@@ -38,7 +38,7 @@ def test_rule_fires_exactly_where_the_cpu_refuses(name, inference):
         with torch.inference_mode(inference):
             try:
                 expected = build(random.Random(seed), "cpu")
-            except (IndexError, RuntimeError):
+            except IndexError, RuntimeError:
                 expected = None
             result, faults = watched(lambda seed=seed: build(random.Random(seed), "cpu"))
         errors = [fault.rule for fault in faults if fault.severity == "error"]

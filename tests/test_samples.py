@@ -129,8 +129,9 @@ class Crashing(Files):
         return self.data[index]
 
 
-def test_a_worker_that_dies():
-    _, error, _ = fit(Guard(), train=DataLoader(Crashing(), 4, num_workers=2))
+@pytest.mark.parametrize("method", [None, "fork"])
+def test_a_worker_that_dies(method):
+    _, error, _ = fit(Guard(), train=DataLoader(Crashing(), 4, num_workers=2, multiprocessing_context=method))
     assert "A DataLoader worker died of SIGSEGV." in str(error.finding)
     assert error.finding.samples == (13,)
     assert error.finding.location.endswith(line_of("crashing"))
@@ -152,12 +153,10 @@ def test_a_failure_that_does_not_come_back():
     assert error.finding.samples == ()
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "multiprocessing_context": "fork"}])
 def test_a_sample_that_a_copy_would_mend(workers):
     rows = [np.ones(5, "float32")[:: -1 if index == 6 else 1] for index in range(12)]
-    _, error, _ = fit(
-        Guard(), Model(step=lambda net, batch: net(batch).sum()), DataLoader(rows, 4, num_workers=workers)
-    )
+    _, error, _ = fit(Guard(), Model(step=lambda net, batch: net(batch).sum()), DataLoader(rows, 4, **workers))
     assert (error.finding.rule, error.finding.samples) == ("collate-error", (6,))
 
 

@@ -6,21 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Model, classify, dataset, fit, is_finite, loader, normed, same, state
-from test_capsules import restored, saved
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_guard import Guard, scan
-
-
-@pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda net: torch.jit.trace(net, torch.randn(8, 5), check_trace=False)]
-)
-def test_torchscript(convert):
-    assert fit(Guard(), Model(convert(normed())))[1:] == (None, [])
-    _, error, _ = fit(Guard(), model := Model(convert(normed())), loader(nan=[19]))
-    assert (error.finding.samples, is_finite(model)) == ((19,), True)
-    assert same(state(restored(saved(model=model))["module"]), state(model))
 
 
 def test_an_optimizer_that_never_initialised_its_base():

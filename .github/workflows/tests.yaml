@@ -14,16 +14,12 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - {python: "3.11", script: .ci/run}
-          - {python: "3.11", script: scripts/installs}
-          - {python: "3.10", script: scripts/versions oldest}
-          - {python: "3.13", script: scripts/versions newest}
+        script: [.ci/run, scripts/installs, scripts/versions oldest]
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version-file: .python-version
       - run: ${{ matrix.script }}

@@ -1,7 +1,5 @@
 """Sends the counts of findings and the range of each loss's arguments to the Trainer's loggers."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """Finding out more about a fault: its step is saved, run again, and replayed."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 from collections.abc import Iterator
@@ -72,7 +70,7 @@ class Inquiry:
                 if self._reruns:
                     with Rerun(self._trainer, self._policy, lane.journal) as rerun:
                         if optimizer is not None:
-                            rerun.parameters = [p for group in optimizer.param_groups for p in group["params"]]
+                            rerun.parameters = [*group["params"] for group in optimizer.param_groups]
                         if fault := explained(rerun, symptom, lane.window, lane.control, naming):
                             return fault
         except Exception:

@@ -1,7 +1,5 @@
 """What is known of the steps that are under way."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from lightning_guard.finding import Fault

@@ -4,8 +4,6 @@ NCCL's watchdog does that within a tenth of a second, and so does freeing a tens
 DDP's gradients are. Both end in `std::terminate`, which calls a handler first.
 """
 
-from __future__ import annotations
-
 import atexit
 import ctypes
 import faulthandler

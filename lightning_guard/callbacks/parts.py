@@ -257,9 +257,9 @@ def settings_of(callbacks: Sequence[Part]) -> Settings:
     guards = [guard for guard in guards if not isinstance(guard, SupervisorGuard)] or guards
     given = [callback for callback in callbacks if not isinstance(callback, Guard)]
     inherited = {rule: action for guard in guards for rule, action in guard._actions.items()}
-    own = [part for guard in guards for part in guard._parts]
+    own = [*guard._parts for guard in guards]
     parts = [part for part in own if _kind(part) not in map(_kind, given)] + given
-    exemptions = [exemption for callback in callbacks for exemption in callback._exemptions]
+    exemptions = [*callback._exemptions for callback in callbacks]
     policy = Policy({_kind(part): inherited | part._actions for part in parts}, exemptions)
     settings = Settings(policy, [(None if isinstance(c, Guard) else _kind(c), c._inbox) for c in callbacks])
     settings.folder = next((part._folder for part in own[::-1] if isinstance(part, ReplayGuard) and part._folder), None)

@@ -1,7 +1,5 @@
 """Where findings go: the callbacks' lists, warnings, exceptions and the run's folder."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import sys
@@ -118,9 +116,4 @@ def _warn(message: str) -> None:
 def attach(error: BaseException, finding: Finding) -> None:
     """Put a finding beside an exception that keeps its type, so that it is printed last."""
     error.finding = finding  # type: ignore[attr-defined]
-    if sys.version_info >= (3, 11):
-        error.add_note(f"\n{finding}")
-    elif [type(arg) for arg in error.args] == [str] and error.args[0] == str(error):
-        error.args = (f"{error}\n\n{finding}",)  # Python 3.10 prints no notes.
-    else:
-        print(f"\n{finding}\n", file=sys.stderr)
+    error.add_note(f"\n{finding}")

@@ -1,7 +1,5 @@
 """One call of fit, validate, test or predict: installs what the callbacks need, and removes it however that ends."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress

@@ -1,7 +1,5 @@
 """The options of all the callbacks in one Trainer."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, field
 

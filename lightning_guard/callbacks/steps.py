@@ -1,7 +1,5 @@
 """What happens around every step. This is the hot path."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -100,7 +98,7 @@ class Steps:
             named = ""
             for title, training in (("Samples", True), ("Samples in evaluation", False)):
                 chosen = (finding for finding in skipped if (finding.stage == "train") == training)
-                if samples := sorted({index for finding in chosen for index in finding.samples}):
+                if samples := sorted({*finding.samples for finding in chosen}):
                     named += f" {title}: {listed(samples, 50)}."
             self._reporter.remark(
                 f"rank {self._trainer.global_rank} skipped steps for {counted(len(skipped), 'fault')}.{named} "

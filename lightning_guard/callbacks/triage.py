@@ -1,7 +1,5 @@
 """What becomes of a fault: it is explained, and then passed over, warned of, skipped or raised."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 import threading

@@ -1,7 +1,5 @@
 """From the loss to the update: gradients are judged last, after the user's hooks have had their chance to mend them."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Finds the guilty samples of a batch, by running the step on some of them."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import time

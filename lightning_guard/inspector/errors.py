@@ -1,7 +1,5 @@
 """What kind of fault an exception is, before any step is run again."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from lightning_guard import batches, devices

@@ -1,7 +1,5 @@
 """From a symptom to its cause."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -157,7 +155,7 @@ def update_fault(module: nn.Module, snapshots: Snapshots, undo: bool, fresh_opti
 
 def _first_update(optimizer: Any, snapshots: Snapshots) -> str:
     """Repeat it under the tracer, to see which of its operations spoils the weights."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = [*group["params"] for group in optimizer.param_groups]
     try:
         optimizer.state.clear()
         with Tracer() as tracer, torch.no_grad():

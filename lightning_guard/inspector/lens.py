@@ -1,7 +1,5 @@
 """The watcher as a rerun uses it: every rule, judged at once, with the module's name."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any

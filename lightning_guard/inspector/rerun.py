@@ -1,7 +1,5 @@
 """Runs a recorded step again, eagerly and on this rank alone, and leaves no trace of it."""
 
-from __future__ import annotations
-
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Follows each NaN and infinity from where it is born, so that the one that did harm can be traced back."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Callable

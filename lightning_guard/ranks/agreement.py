@@ -1,7 +1,5 @@
 """What all ranks must do alike: the number of batches, the keys that they reduce, the parameters that they use."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterator

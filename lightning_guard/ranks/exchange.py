@@ -1,7 +1,5 @@
 """How ranks tell each other things: through the process group's store, which works while collectives hang."""
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any

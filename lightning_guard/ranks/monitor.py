@@ -1,7 +1,5 @@
 """A thread on each rank that hears of other ranks' faults, and notices when nothing moves."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

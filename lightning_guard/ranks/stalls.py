@@ -1,7 +1,5 @@
 """Where each rank is when none moves, and what that says."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Sequence

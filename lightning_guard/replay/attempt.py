@@ -1,7 +1,5 @@
 """One run of a capsule on one device. This is the fresh process: `python -m lightning_guard.replay.attempt`."""
 
-from __future__ import annotations
-
 import faulthandler
 import importlib.abc
 import importlib.util

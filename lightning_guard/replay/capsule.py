@@ -1,7 +1,5 @@
 """A capsule's folder and its manifest. Nothing here runs code from a capsule, or needs torch."""
 
-from __future__ import annotations
-
 import json
 import os
 import shlex

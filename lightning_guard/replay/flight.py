@@ -1,7 +1,5 @@
 """Under `lightning-guard run`: keeps the step that is in flight on disk, for a death that Python never sees."""
 
-from __future__ import annotations
-
 import faulthandler
 import json
 import os

@@ -1,7 +1,5 @@
 """Objects as a pickle, with their tensors beside it in a safetensors file."""
 
-from __future__ import annotations
-
 import io
 import operator
 import pickle
@@ -11,7 +9,6 @@ from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
-import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -63,9 +60,6 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(value, type) and (plain := _torch.uncompiled(value)) is not value:
             self.compiled = True
             return operator.getitem, ([plain], 0)
-        if isinstance(value, torch.jit.ScriptModule):
-            torch.jit.save(value, archive := io.BytesIO())
-            return torch.jit.load, (io.BytesIO(archive.getvalue()),)
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # Its own __getstate__ refuses.
             return object.__new__, (type(value),), vars(value)
         if type(value) is CodeType:  # cloudpickle blanks the name of its file, and a replay is about naming lines.
@@ -151,11 +145,6 @@ def unpack(stem: Path, device: torch.device, others: Mapping[str, Tensor] | None
     made: dict[str, Tensor] = {}
 
     class Unpacker(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            # The random state holds an array, and NumPy 2 has renamed the module that makes it.
-            older = np.__version__.startswith("1.")
-            return super().find_class(module.replace("numpy._core", "numpy.core") if older else module, name)
-
         def persistent_load(self, reference: Any) -> Any:
             if reference[0] == "omitted":
                 return None

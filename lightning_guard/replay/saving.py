@@ -1,7 +1,5 @@
 """Writes capsules. docs/replay.md describes the format; the pickles hold no class of this package."""
 
-from __future__ import annotations
-
 import copy
 import os
 import shutil

@@ -1,7 +1,5 @@
 """`lightning-guard run`: guards an unmodified command, and reports a death that leaves no traceback."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os
@@ -19,6 +17,7 @@ from lightning_guard.finding import Fault, Finding, append_finding, lines
 from lightning_guard.replay import capsule, verdicts
 from lightning_guard.sites import Site
 from lightning_guard.wording import death, listed
+lazy from lightning_guard.callbacks.parts import SupervisorGuard
 
 VARIABLE = "LIGHTNING_GUARD_RUN"
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -34,11 +33,7 @@ _CAUSES = {
 
 def callbacks() -> list[Any]:
     """Lightning asks this for every Trainer that is made."""
-    if VARIABLE not in os.environ:
-        return []
-    from lightning_guard.callbacks.parts import SupervisorGuard
-
-    return [SupervisorGuard()]
+    return [SupervisorGuard()] if VARIABLE in os.environ else []
 
 
 def supervise(command: Sequence[str], seconds: float) -> int:

@@ -1,7 +1,5 @@
 """Replays a capsule in fresh processes, and claims no more than their outcomes show."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

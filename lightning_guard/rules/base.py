@@ -1,7 +1,5 @@
 """What a rule is made of."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Indices, and the other arguments that a GPU kernel asserts on."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

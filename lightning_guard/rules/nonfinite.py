@@ -1,7 +1,5 @@
 """Why an operation turned finite values into NaN or infinity."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Mistakes in how a loss is wired up. They raise nothing, and the model trains badly."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Labels, targets and probabilities outside the domain of a loss or a metric."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

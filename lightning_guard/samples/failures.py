@@ -1,7 +1,5 @@
 """Says which samples made a dataset, a collate function or a worker fail, and why."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any

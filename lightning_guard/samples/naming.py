@@ -1,7 +1,5 @@
 """How a message names samples."""
 
-from __future__ import annotations
-
 import bisect
 import os
 import re

@@ -1,7 +1,5 @@
 """Loads samples again, where the loader would: a dataset may open files that a worker must not inherit."""
 
-from __future__ import annotations
-
 import copy
 import time
 import warnings

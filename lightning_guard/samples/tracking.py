@@ -1,7 +1,5 @@
 """Follows each batch from its sampler to its step, without touching the loader, its order or any random state."""
 
-from __future__ import annotations
-
 import multiprocessing
 import re
 import weakref
@@ -124,7 +122,7 @@ def _on_next(iterator: Any, load: Callable[[Any], Any]) -> Any:
         raise
     except Exception as error:
         source = feed.delivered(iterator)
-        stand_in = [batch for rescue in rescuers for batch in rescue(error, source)]
+        stand_in = [*rescue(error, source) for rescue in rescuers]
         if not stand_in:
             feed.failed = id(error), source
             raise
@@ -166,5 +164,5 @@ def dead_worker(error: BaseException) -> tuple[Source, int] | None:
         for pid, tickets, code in _torch.dead_workers(feed.iterator()):
             if named and str(pid) in named[1].split(", "):
                 drawn = (Source(feed.loader, feed.drawn.get(ticket)).indices or () for ticket in tickets)
-                return Source(feed.loader, [index for indices in drawn for index in indices] or None), code
+                return Source(feed.loader, [*indices for indices in drawn] or None), code
     return None

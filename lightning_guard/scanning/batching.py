@@ -1,7 +1,5 @@
 """What depends on how samples fall into batches."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from dataclasses import dataclass

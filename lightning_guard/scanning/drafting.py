@@ -1,7 +1,5 @@
 """A first contract, from the batches that a scan saw."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """What a scan does in the loader's workers: a quick look at each batch, and a close one only where that fails."""
 
-from __future__ import annotations
-
 import cmath
 import dataclasses
 from collections import Counter
@@ -151,7 +149,7 @@ class Examiner(Jobs):
             for key in path:
                 batch = batches.children(batch)[key]
             return int(len(batch) if axis < 0 else batch.shape[axis])
-        except (KeyError, IndexError, TypeError, AttributeError):
+        except KeyError, IndexError, TypeError, AttributeError:
             return 0
 
     def _calibrate(self, samples: Sequence[Any]) -> None:

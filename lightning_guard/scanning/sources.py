@@ -1,7 +1,5 @@
 """`lightning-guard scan`: from config files or import paths to loaders and a model."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import pkgutil
@@ -83,7 +81,7 @@ def _contract(file: Path | None, declared: list[dict[str, Any]]) -> Contract:
         content = read_mapping(file)
         declared = list(_declared([content])) or [{"batch": content}]
     contract = Contract({})
-    contract.terms = [term for options in declared for term in Contract(options.get("batch") or {}).terms]
+    contract.terms = [*Contract(options.get("batch") or {}).terms for options in declared]
     return contract
 
 

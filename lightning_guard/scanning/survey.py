@@ -1,7 +1,5 @@
 """`scan`: one pass over a loader, with its findings grouped by cause."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -194,7 +192,7 @@ def _indices(source: DataLoader[Any]) -> Sequence[Any]:
     drawn = source.batch_sampler or ([index] for index in sampler)
     if hasattr(dataset, "__len__") and type(next(iter(next(iter(drawn), [0])), 0)) not in (str, tuple, list):
         return range(len(dataset))  # type: ignore[arg-type]
-    return [index for indices in source.batch_sampler or ([index] for index in sampler) for index in indices]
+    return [*indices for indices in source.batch_sampler or ([index] for index in sampler)]
 
 
 def _has_own_batches(source: DataLoader[Any]) -> bool:

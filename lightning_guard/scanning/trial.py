@@ -1,7 +1,5 @@
 """Runs a model's step over scanned batches, under every rule and without an update."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 from collections.abc import Iterator, Sequence
