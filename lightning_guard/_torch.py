@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from multiprocessing import reduction
 from types import FrameType
 from typing import Any
 
@@ -219,6 +220,14 @@ def loader_parts(iterator: Any) -> dict[str, Any]:
         "start_method": (workers[0]._start_method or torch.multiprocessing.get_start_method()) if workers else None,
         "worker_init": getattr(iterator, "_worker_init_fn", None),
     }
+
+
+def loader_being_pickled(stack: Iterable[tuple[FrameType, int]]) -> Any:
+    """The DataLoader whose worker was being sent its job, if any."""
+    frames = [frame for frame, _ in stack]
+    pickling = any(frame.f_code is reduction.dump.__code__ for frame in frames)
+    starting = (frame for frame in frames if frame.f_code is dataloader.DataLoader._get_iterator.__code__)
+    return next((frame.f_locals["self"] for frame in starting if pickling), None)
 
 
 def dead_workers(iterator: Any) -> Iterator[tuple[int, list[int], int]]:

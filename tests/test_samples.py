@@ -1,8 +1,11 @@
 """Which samples a batch held, however it was drawn."""
 
 import faulthandler
+import multiprocessing
 import os
+import pickle
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -20,7 +23,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from lightning_guard import Guard
+from lightning_guard import Guard, scan
 
 LOADERS = {
     "shuffled": lambda data: DataLoader(data, 8, shuffle=True),
@@ -164,3 +167,43 @@ def test_samples_of_many_shapes_blame_the_code():
     _, error, _ = fit(Guard(), train=DataLoader([torch.zeros(index + 1) for index in range(20)], 4))
     assert "They have many shapes" in str(error.finding)
     assert error.finding.samples == ()
+
+
+class Holding(Files):
+    def __init__(self, thing):  # holding
+        super().__init__()
+        self.thing = thing
+
+
+def unpicklable_loaders():
+    class Local(Stream):
+        def __iter__(self):  # local
+            return super().__iter__()
+
+    transforms = [abs, lambda x: x]  # transform
+    collate = lambda samples: samples  # noqa: E731  # collate
+    return {
+        "transform": (DataLoader(Holding(transforms), 4, num_workers=1), "dataset", "Holding.thing"),
+        "holding": (DataLoader(Holding(threading.Lock()), 4, num_workers=1), "dataset", "Holding.thing"),
+        "local": (DataLoader(Local(), 4, num_workers=1), "dataset", "Local"),
+        "collate": (
+            DataLoader(Holding(multiprocessing.Lock()), 4, num_workers=1, collate_fn=collate),
+            "collate_fn",
+            "<lambda>",
+        ),
+    }
+
+
+@pytest.mark.parametrize("where", ["train", "val", "scan"])
+@pytest.mark.parametrize("name", ["transform", "holding", "local", "collate"])
+def test_a_loader_whose_workers_cannot_start(name, where):
+    data, part, named = unpicklable_loaders()[name]
+    if where == "scan":
+        (finding,) = scan(data)
+    else:
+        _, error, _ = fit(Guard(on_fault="skip"), **{where: data})
+        assert isinstance(error, (pickle.PicklingError, TypeError))
+        finding = error.finding
+    assert finding.rule == "unpicklable-loader"
+    assert finding.location.endswith(line_of(name))
+    assert all(fact in finding.problem for fact in ("forkserver", f"Its {part} cannot be.", named)), finding.problem

@@ -69,11 +69,11 @@ class Session:
         if isinstance(error, Exception):
             with suppress(Exception):  # Raising from this hook would keep Lightning from cleaning up.
                 self._triage.failed(error, in_step=False)
-        if self._triage.device_failed:
+        if self._triage.device_failed or self._triage.stopped is not None:
             self._quieten_teardown()
 
     def _quieten_teardown(self) -> None:
-        """Lightning goes on to move the model off the dead device, and that error would bury the first."""
+        """Lightning fails again over a dead device or a loader that never started, which would bury the finding."""
         once = ExitStack()
 
         def teardown(original: Callable[[], None]) -> None:

@@ -7,7 +7,7 @@ from lightning_guard.finding import Fault, lines
 from lightning_guard.inspector.lens import Modules
 from lightning_guard.ranks.agreement import unused_parameters
 from lightning_guard.record import Largest, Record
-from lightning_guard.samples import failures, tracking
+from lightning_guard.samples import failures, tracking, unpicklable
 from lightning_guard.samples.naming import Naming
 from lightning_guard.sites import Site, error_stack
 from lightning_guard.wording import summary
@@ -22,6 +22,8 @@ def symptom_of(
         return _fatal(failures.worker_fault(*death, naming))
     if source := tracking.failed_source(error):
         return _fatal(source.fault or failures.load_fault(error, source, naming))
+    if fault := unpicklable.fault_of(error):
+        return _fatal(fault)
     held = record.contents() if record else ""
     if devices.is_out_of_memory(error, device):
         sizes = largest.compared_with(record.batch) if record else ""

@@ -28,6 +28,7 @@ RULES.update(
             "A field of the batch is missing, or has another shape, dtype or range than declared.",
         ),
         Rule("unreadable-sample", "DataGuard", "The dataset raises for a sample, or a worker dies on it."),
+        Rule("unpicklable-loader", "DataGuard", "Workers cannot start, since a part of the loader cannot be pickled."),
         Rule("none-sample", "DataGuard", "The dataset returns None, and the collate function cannot take it."),
         Rule("collate-error", "DataGuard", "Samples cannot be collated, or the collate function drops all of a batch."),
         Rule("empty-axis", "DataGuard", "A tensor without elements reaches a layer that cannot take it."),

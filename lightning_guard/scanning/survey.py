@@ -17,7 +17,7 @@ from lightning_guard.contract import Contract
 from lightning_guard.finding import ERROR, Fault, Finding, lines
 from lightning_guard.policy import IGNORE, Policy, parse_exemptions
 from lightning_guard.rules import RULES
-from lightning_guard.samples import failures, tracking
+from lightning_guard.samples import failures, tracking, unpicklable
 from lightning_guard.samples.naming import Naming
 from lightning_guard.samples.probe import unchanged
 from lightning_guard.samples.tracking import Loader, Source
@@ -219,8 +219,11 @@ def _reports(source: DataLoader[Any], examiner: Examiner) -> Iterator[tuple[Sequ
         try:
             yield from ((None, report) for report in DataLoader(source.dataset, source.batch_size, **workers))
         except Exception as error:
-            fault = failures.load_fault(error, Source(loader, None), Naming())
-            yield _ended(fault, "A stream cannot go on after an exception. ")
+            if unsent := unpicklable.fault_of(error, loader):
+                yield _ended(unsent)
+            else:
+                fault = failures.load_fault(error, Source(loader, None), Naming())
+                yield _ended(fault, "A stream cannot go on after an exception. ")
         return
     workers |= {"collate_fn": unchanged, "worker_init_fn": examiner.start_worker}
     indices, step = _indices(source), loader.batch_size or (8 if loader.batched else 1)
@@ -239,7 +242,13 @@ def _reports(source: DataLoader[Any], examiner: Examiner) -> Iterator[tuple[Sequ
 
     while start < len(places):
         with tracking.TRACKING if source.num_workers else ExitStack():
-            reports = iter(DataLoader(examiner, None, sampler=chunks(start), **workers))
+            try:
+                reports = iter(DataLoader(examiner, None, sampler=chunks(start), **workers))
+            except Exception as error:
+                if not (unsent := unpicklable.fault_of(error, loader)):
+                    raise
+                yield _ended(unsent)
+                return
             try:
                 for chunk, report in zip(chunks(start), reports, strict=True):
                     start += 1
