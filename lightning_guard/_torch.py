@@ -136,8 +136,23 @@ def dense_part(tensor: Any) -> Any:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
+class _ScriptedBuffers:
+    """TorchScript keeps them in something that is not quite a dictionary."""
+
+    def __init__(self, buffers: Any) -> None:
+        self._buffers, self.get = buffers, buffers.__getitem__
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._buffers[name] = value
+
+
 def buffer_slots(module: nn.Module) -> list[tuple[Any, str]]:
-    return [(child._buffers, name) for child in module.modules() for name in child._buffers]
+    holders: Iterator[Any] = (child._buffers for child in module.modules())
+    return [
+        (buffers if isinstance(buffers, dict) else _ScriptedBuffers(buffers), name)
+        for buffers in holders
+        for name, _ in buffers.items()
+    ]
 
 
 def version(tensor: Tensor) -> int:

@@ -19,6 +19,7 @@ from lightning_guard import GuardWarning
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 NAMESPACES = {"pytorch_lightning": pl, "lightning.pytorch": lightning.pytorch}
+TORCHSCRIPT = hasattr(torch.jit, "script")
 QUIET = {
     "accelerator": "cpu",
     "max_epochs": 1,

@@ -161,9 +161,11 @@ def test_nothing_of_the_guard_gets_into_inductors_cache(tmp_path):
     assert run("train.py", "plain", **cache).stdout == "refused True True\n"
 
 
-def test_a_model_exported_in_mid_run_holds_nothing_of_the_guard(on_cpu):
+@pytest.mark.parametrize("traced", [False, True][: 1 + TORCHSCRIPT])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_model_exported_in_mid_run_holds_nothing_of_the_guard(traced, on_cpu):
     def export(net, x):
-        return str(torch.export.export(net, (x,)).graph)
+        return torch.jit.trace(net, x).code if traced else str(torch.export.export(net, (x,)).graph)
 
     table, ids, exported = nn.Embedding(3, 2), torch.tensor([0, 2]), []
 

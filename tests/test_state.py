@@ -5,11 +5,24 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Model, classify, dataset, fit, is_finite, loader, normed, same, state
+from helpers import TORCHSCRIPT, Model, classify, dataset, fit, is_finite, loader, normed, same, state
+from test_capsules import restored, saved
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_guard import Guard, scan
+
+
+@pytest.mark.skipif(not TORCHSCRIPT, reason="torch 2.16 has no TorchScript")
+@pytest.mark.parametrize("traced", [False, True])
+def test_torchscript(traced):
+    def convert(net):
+        return torch.jit.trace(net, torch.randn(8, 5), check_trace=False) if traced else torch.jit.script(net)
+
+    assert fit(Guard(), Model(convert(normed())))[1:] == (None, [])
+    _, error, _ = fit(Guard(), model := Model(convert(normed())), loader(nan=[19]))
+    assert (error.finding.samples, is_finite(model)) == ((19,), True)
+    assert same(state(restored(saved(model=model))["module"]), state(model))
 
 
 def test_an_optimizer_that_never_initialised_its_base():

@@ -60,6 +60,9 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(value, type) and (plain := _torch.uncompiled(value)) is not value:
             self.compiled = True
             return operator.getitem, ([plain], 0)
+        if isinstance(value, torch.jit.ScriptModule):  # Only torch 2.15 still makes these.
+            torch.jit.save(value, archive := io.BytesIO())  # type: ignore[attr-defined]
+            return torch.jit.load, (io.BytesIO(archive.getvalue()),)  # type: ignore[attr-defined]
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # Its own __getstate__ refuses.
             return object.__new__, (type(value),), vars(value)
         if type(value) is CodeType:  # cloudpickle blanks the name of its file, and a replay is about naming lines.
