@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Model, classify, dataset, fit, loader, run, script, trainer
+from helpers import TORCHSCRIPT, Model, classify, dataset, fit, loader, run, script, trainer
 from operations import OPERATIONS, invalid_call
 from torch import nn
 from torch.utils.data import DataLoader, default_collate

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Model, fit, line_of, same, state
+from helpers import TORCHSCRIPT, Model, fit, line_of, same, state
 from torch.utils.data import DataLoader
 
 from lightning_guard import Guard
@@ -92,6 +92,8 @@ def detr(broken):
 
 def geometric(broken):
     """One graph's edges count its nodes from 1."""
+    if not TORCHSCRIPT:
+        pytest.skip("PyTorch Geometric needs TorchScript, which torch 2.16 has removed.")
     from torch_geometric.data import Data
     from torch_geometric.loader import DataLoader
     from torch_geometric.nn import GCN, global_mean_pool
