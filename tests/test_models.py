@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TORCHSCRIPT, Model, fit, line_of, same, state
+from helpers import Model, fit, line_of, same, state
 from torch.utils.data import DataLoader
 
 from lightning_guard import Guard
@@ -90,23 +90,6 @@ def detr(broken):
     return net, with_library_loss, DataLoader(samples, 2, collate_fn=together)
 
 
-def geometric(broken):
-    """One graph's edges count its nodes from 1."""
-    if not TORCHSCRIPT:
-        pytest.skip("PyTorch Geometric needs TorchScript, which torch 2.16 has removed.")
-    from torch_geometric.data import Data
-    from torch_geometric.loader import DataLoader
-    from torch_geometric.nn import GCN, global_mean_pool
-
-    def step(net, batch):
-        nodes = net(batch.x, batch.edge_index)  # geometric
-        return F.cross_entropy(global_mean_pool(nodes, batch.batch), batch.y)
-
-    ring = torch.stack([torch.arange(5), torch.arange(5).roll(1)])
-    graphs = [Data(torch.rand(5, 4), ring + (broken and n == GUILTY), y=torch.tensor([n % 3])) for n in range(6)]
-    return GCN(4, 8, 2, 3), step, DataLoader(graphs, 2, sampler=[0, 1, 2, 3, 5, 4])
-
-
 def tuned(build, broken, *callbacks):
     torch.manual_seed(0)
     np.random.seed(0)
@@ -115,7 +98,7 @@ def tuned(build, broken, *callbacks):
     return model, *fit(list(callbacks), model, loader)
 
 
-@pytest.mark.parametrize("build", [gpt2, t5, resnet, wav2vec2, detr, geometric])
+@pytest.mark.parametrize("build", [gpt2, t5, resnet, wav2vec2, detr])
 def test_a_healthy_run_gives_no_finding_and_the_same_weights(build):
     guarded, runner, error, warned = tuned(build, False, Guard())
     assert (error, warned, runner.global_step) == (None, [], 3)
@@ -130,7 +113,6 @@ def test_a_healthy_run_gives_no_finding_and_the_same_weights(build):
         (resnet, "class-range", "resnet", ["10 classes", "outside: 10."]),
         (wav2vec2, "ctc-length", "library", ["6 frames where 12 are needed", "reached transformers/"]),
         (detr, "index-range", "library", ["size 92", "outside: 95.", "reached transformers/"]),
-        (geometric, "index-range", "geometric", ["size 10", "outside: 10.", "reached torch_geometric/"]),
     ],
 )
 def test_the_usual_mistake(build, rule, marker, facts, on_cpu):
