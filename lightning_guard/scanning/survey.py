@@ -240,8 +240,11 @@ def _reports(source: DataLoader[Any], examiner: Examiner) -> Iterator[tuple[Sequ
         whole = (own[place] if own else list(indices[place : place + step]) for place in places[start:])
         return ([index for index in chunk if index not in deadly] for chunk in whole) if deadly else whole
 
+    if not source.num_workers:
+        yield from ((chunk, examiner[chunk]) for chunk in chunks(0))
+        return
     while start < len(places):
-        with tracking.TRACKING if source.num_workers else ExitStack():
+        with tracking.TRACKING:
             try:
                 reports = iter(DataLoader(examiner, None, sampler=chunks(start), **workers))
             except Exception as error:
