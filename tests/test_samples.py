@@ -9,6 +9,7 @@ import threading
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 from helpers import Model, classify, dataset, fit, line_of, loader, trainer
 from torch.utils.data import (
@@ -207,3 +208,13 @@ def test_a_loader_whose_workers_cannot_start(name, where):
     assert finding.rule == "unpicklable-loader"
     assert finding.location.endswith(line_of(name))
     assert all(fact in finding.problem for fact in ("forkserver", f"Its {part} cannot be.", named)), finding.problem
+
+
+def test_nothing_stays_on_a_trainer_whose_exception_hook_fails():
+    class Failing(pl.Callback):
+        def on_exception(self, *_):
+            raise OSError("disk full")
+
+    runner, error, _ = fit([Guard(), Failing()], train=loader(label=[3]))
+    assert (type(error), error.__context__.finding.rule) == (OSError, "class-range")
+    assert "_teardown" not in vars(runner)

@@ -69,7 +69,8 @@ class Session:
         if isinstance(error, Exception):
             with suppress(Exception):  # Raising from this hook would keep Lightning from cleaning up.
                 self._triage.failed(error, in_step=False)
-        if self._triage.device_failed or self._triage.stopped is not None:
+        finding = getattr(self._triage.stopped, "finding", None)
+        if self._triage.device_failed or (finding and finding.rule == "unpicklable-loader"):
             self._quieten_teardown()
 
     def _quieten_teardown(self) -> None:
