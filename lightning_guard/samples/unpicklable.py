@@ -32,7 +32,7 @@ def fault_of(error: Exception, loader: Loader | None = None) -> Fault | None:
     if (started := _torch.loader_being_pickled(error_stack(error))) is None:
         return None
     loader = loader or Loader.of(started)
-    problem = f"The DataLoader's workers start by {loader.start_method}, so all that they run must be pickled."
+    problem = f"The DataLoader's workers cannot start. Under {loader.start_method}, all that they run must be pickled."
     parts = {"dataset": loader.dataset, "collate_fn": loader.collate, "worker_init_fn": loader.worker_init}
     site = None
     for name, part in parts.items():
